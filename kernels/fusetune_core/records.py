@@ -10,6 +10,7 @@ from fusetune_core.axes import Axis
 from fusetune_core.words import Config, Device, Environment, Problem, Scalar
 
 STATUSES = ("ok", "wrong", "unrepeatable", "compile_error", "out_of_resources", "timeout", "crash")
+NOISY = "noisy"  # the note, holding the cause, on a trial that was timed without its cores
 
 
 def new_id() -> str:
@@ -84,3 +85,8 @@ class Round:
             raise ValueError("the ok trials of a round have equally many samples")
         if len({trial.config for trial in self.trials}) != len(self.trials):
             raise ValueError("a round holds each config once")
+
+    @property
+    def noise(self) -> str:
+        """Why this round's times cannot be trusted, or nothing for a quiet round."""
+        return next((str(trial.notes[NOISY]) for trial in self.trials if trial.notes.get(NOISY)), "")

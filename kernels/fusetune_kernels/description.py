@@ -60,6 +60,8 @@ class Kernel:
     repeatable: False waives the rule that two runs agree bit for bit.
     presets: this kernel's share of each named sweep.
     from_model(config): the sweeps that a Hugging Face `config.json` implies, over the axes that it fixes.
+    added_axes: options that the kernel gained after results were stored. A problem names one only where it differs
+        from its default, so stored problems stay the same problems; read it with `problem.axes.get`.
     """
 
     name: str
@@ -77,6 +79,7 @@ class Kernel:
     repeatable: bool = True
     presets: Mapping[str, Sequence[Sweep]] = field(default_factory=dict)
     from_model: Callable[[Mapping[str, Any]], Sequence[Sweep]] = lambda config: ()
+    added_axes: tuple[str, ...] = ()
 
     def axis(self, name: str) -> Axis:
         for axis in self.axes:
@@ -91,7 +94,8 @@ class Kernel:
 
     def problem_of(self, values: Params) -> Problem:
         """The problem with exactly these values, one for each axis. A real call may have values that no sweep has."""
-        rest = [axis for axis in self.axes if axis.name not in ("pass", "dtype")]
+        implied = [name for name in self.added_axes if values[name] == self.axis(name).default]
+        rest = [axis for axis in self.axes if axis.name not in ("pass", "dtype", *implied)]
         sizes = {axis.name: values[axis.name] for axis in rest if axis.role == "size"}
         options = {axis.name: values[axis.name] for axis in rest if axis.role != "size"}
         return Problem.of(self.name, values.get("pass", "forward"), values.get("dtype", "fp32"), sizes, options)
