@@ -45,6 +45,7 @@ class Outcome:
     decision: Decision | None = None
     measured: int = 0  # trials taken by this sweep, those of rounds included
     failures: dict[str, int] = field(default_factory=dict)  # configs that do not work, by status
+    noise: str = ""  # why the round that decides cannot be trusted; empty if it had its cores
 
     @property
     def bytes_per_s(self) -> float | None:
@@ -60,6 +61,7 @@ class Outcome:
             "bytes_per_s": self.bytes_per_s,
             "measured": self.measured,
             "failures": self.failures,
+            "noise": self.noise,
         }
 
 
