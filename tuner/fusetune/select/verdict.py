@@ -1,15 +1,15 @@
 """Who won a round. Pure: the same round and rules always give the same decision."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from fusetune.select.statistics import Interval, median_interval, ratio_interval
-from fusetune_core.records import Round, Trial
+from fusetune_core.records import NOISY, Round, Trial
 from fusetune_core.words import TORCH, Config
 
 MARGIN = 0.02  # the least gain that replaces a winner
-MOST_LOST = 0.05  # by a substitute, at the far end of its interval. A noisy tie may be much slower another day
+MOST_LOST = 0.05  # by a substitute, at the far end of its interval. A loose tie may be much slower another day
 ERROR_RATE = 0.05  # two-sided, for all of a round's challengers together
 REJECTED = ("wrong", "unrepeatable")  # one such trial bars its config from the study for good
 
@@ -36,7 +36,8 @@ class Decision:
     substitutes: tuple[Substitute, ...] = ()
     repeatable: bool = True
     pinned: bool = False
-    round_id: str | None = None  # None for a pinned config that the newest round did not time
+    round_id: str | None = None  # None for a pinned config that the deciding round did not time
+    noise: str = ""  # why the figures cannot be trusted; empty if they were measured on a quiet machine
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -49,6 +50,8 @@ class Decision:
             "repeatable": self.repeatable,
             "pinned": self.pinned,
             "round_id": self.round_id,
+            "noisy": bool(self.noise),
+            "noise": self.noise,
         }
 
 
@@ -78,6 +81,20 @@ class Standings:
         return min(configs, key=lambda config: self.times[config].value, default=None)
 
 
+def noise_of(trial: Trial) -> str:
+    """Why a trial's time cannot be trusted, or nothing."""
+    return str(trial.notes.get(NOISY) or "")
+
+
+def deciding_round(rounds: Iterable[Round], excluded: Collection[Config] = ()) -> Round | None:
+    """The newest quiet round. A noisy one after it decides only if nothing in the quiet one may win."""
+    ordered = sorted(rounds, key=lambda round_: (round_.created, round_.id))
+    quiet = next((round_ for round_ in reversed(ordered) if not round_.noise), None)
+    if quiet and any(trial.samples and trial.config not in excluded for trial in quiet.trials):
+        return quiet
+    return ordered[-1] if ordered else None
+
+
 def judge(
     round_: Round | None,
     default: Config,
@@ -96,8 +113,9 @@ def judge(
     if pin is not None and pin.config in excluded:
         pin = None
     if pin is not None and pin.config not in eligible:
-        time, why = median_interval(pin.samples), "pinned; the newest round has no time for it"
-        return Decision(pin.config, time, None, None, why, repeatable=pin.config not in unrepeatable, pinned=True)
+        time, why = median_interval(pin.samples), "pinned; the deciding round has no time for it"
+        repeatable = pin.config not in unrepeatable
+        return Decision(pin.config, time, None, None, why, repeatable=repeatable, pinned=True, noise=noise_of(pin))
     if round_ is None or not eligible:
         return None
     winner, why = (pin.config, "pinned") if pin else _contest(standings, eligible, round_.incumbent, default)
@@ -120,10 +138,11 @@ def judge(
         over(winner, standings.fastest([config for config in standings.times if config.implementation == TORCH])),
         why,
         tuple(ties),
-        () if pin else tuple(map(substitute, close)),
+        () if pin or round_.noise else tuple(map(substitute, close)),
         repeatable=winner not in shaky,
         pinned=pin is not None,
         round_id=round_.id,
+        noise=round_.noise,
     )
 
 

@@ -46,6 +46,8 @@ class Catalog:
         self._remembered: dict[Hashable, Any] = {}
         self._kept: dict[Hashable, Any] = {}
         self._lock = RLock()
+        self._described: dict[tuple[str, str], tuple[Axis, ...]] = {}  # each list of axes, by kernel and its id
+        self._defaults: dict[str, dict[str, Any]] = {}
 
     def refreshed(self, connection: Connection) -> "Catalog":
         revision = queries.last_number(connection)
@@ -58,15 +60,22 @@ class Catalog:
         if not changed and rules == self.rules:
             self.revision = revision
             return self
-        rows = dict(self._by_id)
-        for row, study in zip(cast(list[Any], changed), queries.studies_of(connection, changed), strict=True):
+        rows, found = dict(self._by_id), queries.studies_of(connection, changed)
+        new = {(row.kernel, row.axes_id): s.axes for row, s in zip(cast(list[Any], changed), found, strict=True)}
+        described, defaults = self._described | new, self._defaults
+        if len(described) > len(self._described):
+            defaults = _option_defaults(described)
+            rows = {id_: replace(row, defaults=defaults[row.kernel]) for id_, row in rows.items()}
+        for row, study in zip(cast(list[Any], changed), found, strict=True):
             names = sys.intern(study.problem.kernel), short_id(row.device), short_id(row.environment)
             summary = codec.decision_of(row.decision), _statuses(row.statuses), row.updated, row.seen, row.revision
-            rows[row.id] = StudyRow(row.id, study, *(names + summary))
+            rows[row.id] = StudyRow(row.id, study, *(names + summary), "", defaults[names[0]])
         ordered = list(rows.values())
         if len(rows) > len(self.rows):
             ordered.sort(key=_order)
-        return Catalog(_mark_stale(ordered), rules, revision)
+        catalog = Catalog(_mark_stale(ordered), rules, revision)
+        catalog._described, catalog._defaults = described, defaults
+        return catalog
 
     def get(self, id_: str) -> StudyRow:
         if id_ not in self._by_id:
@@ -101,6 +110,14 @@ class Catalog:
             return cast(T, value)
 
 
+def _option_defaults(described: Mapping[tuple[str, str], Sequence[Axis]]) -> dict[str, dict[str, Any]]:
+    """By kernel. A study from before an option existed does not list it, so the kernel's other studies are asked."""
+    defaults: dict[str, dict[str, Any]] = {}
+    for (kernel, _), axes in sorted(described.items(), key=lambda item: (len(item[1]), item[0])):
+        defaults.setdefault(kernel, {}).update({axis.name: axis.default for axis in axes if axis.role != "size"})
+    return defaults
+
+
 def _order(row: StudyRow) -> tuple[Any, ...]:
     """Options are compared as text, since one may be a number in one problem and a word in the next."""
     p = row.study.problem
@@ -108,7 +125,10 @@ def _order(row: StudyRow) -> tuple[Any, ...]:
 
 
 def _mark_stale(rows: list[StudyRow]) -> list[StudyRow]:
-    """The current environment is the one last asked for. One with no winner yet does not displace an older one."""
+    """The current environment is the one last asked for. One with no winner yet does not displace an older one.
+
+    A noisy winner does: the older results, quiet or not, are of other code.
+    """
     seen: dict[tuple[str, str, str], float] = {}
     decided: dict[tuple[str, str, str], Environment] = {}
     keys = [(row.kernel, row.device_id, row.environment_id) for row in rows]
@@ -131,9 +151,13 @@ def _mark_stale(rows: list[StudyRow]) -> list[StudyRow]:
 
 def _facets(rows: Sequence[StudyRow]) -> Facets:
     pairs: set[tuple[str, Any]] = set()
+    kinds = {}
     for row in rows:
         problem = row.study.problem
-        pairs.update((("pass", problem.pass_), ("dtype", problem.dtype)), problem.sizes, problem.options)
+        pairs.update((("pass", problem.pass_), ("dtype", problem.dtype)), problem.sizes)
+        kinds[row.kernel, problem.options] = row
+    for row in kinds.values():
+        pairs.update(row.point.items())
     axes = {axis.name: axis for each in {id(r.study.axes): r.study.axes for r in rows}.values() for axis in each}
     values: dict[str, list[Any]] = {name: [] for name in axes}
     for name, value in sorted(pairs, key=lambda pair: (pair[0], isinstance(pair[1], str), pair[1])):

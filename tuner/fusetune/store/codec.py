@@ -18,6 +18,7 @@ from fusetune_core.table import Ban, Entry, Table
 from fusetune_core.words import Config, Device, Environment, Problem, canonical
 
 MAX_MESSAGE = 8000  # characters; a longer message keeps its start and its end
+_NOISE = "\nnoisy: "  # joins a decision's cause of noise to its reason, where an older fusetune shows it too
 
 
 @lru_cache(65536)
@@ -144,14 +145,15 @@ def decision_text(decision: Decision | None) -> str | None:
         return None
     d = decision
     ties, substitutes = [tie.key for tie in d.ties], [(each.config.key, *each[1:]) for each in d.substitutes]
-    head = d.winner.key, d.time, d.over_default, d.over_torch, d.why
+    head = d.winner.key, d.time, d.over_default, d.over_torch, d.why + (d.noise and _NOISE + d.noise)
     return canonical((*head, ties, substitutes, d.repeatable, d.pinned, d.round_id))
 
 
 def decision_of(text: str | None) -> Decision | None:
     if text is None:
         return None
-    winner, time, over_default, over_torch, why, ties, substitutes, *rest = json.loads(text)
+    winner, time, over_default, over_torch, why, ties, substitutes, repeatable, pinned, round_id = json.loads(text)
+    why, _, noise = why.partition(_NOISE)
     return Decision(
         config_of(winner),
         Interval(*time),
@@ -160,7 +162,10 @@ def decision_of(text: str | None) -> Decision | None:
         why,
         tuple(map(config_of, ties)),
         tuple([Substitute(config_of(key), *figures) for key, *figures in substitutes]),
-        *rest,
+        repeatable,
+        pinned,
+        round_id,
+        noise,
     )
 
 

@@ -1,36 +1,35 @@
-"""Keeps each study's stored decision equal to what its newest round, its faults and the rules give."""
+"""Keeps each study's stored decision equal to what its rounds, its faults and the rules give."""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from typing import Any
+from dataclasses import replace
 
-from sqlalchemy import Connection, Row, bindparam, select, update
+from sqlalchemy import Connection, bindparam, select, update
 
-from fusetune.select.verdict import REJECTED, judge
+from fusetune.select.verdict import REJECTED, deciding_round, judge, noise_of
 from fusetune.store import codec, queries
 from fusetune.store.database import chunks, rows_in
 from fusetune.store.schema import rounds, studies, trials
 from fusetune.store.values import Rule
-from fusetune_core.records import Trial
+from fusetune_core.records import NOISY, Round, Trial
 from fusetune_core.words import Config
 
 
 def redecide(connection: Connection, ids: Collection[str], rules: Sequence[Rule], revision: int) -> None:
     for chunk in chunks(sorted(ids)):
-        heads = rows_in(connection, select(rounds), rounds.c.study_id, chunk)
-        newest = {head.study_id: head for head in sorted(heads, key=lambda head: (head.created, head.id))}
-        deciding = dict(zip(newest, queries.rounds_of(connection, newest.values()), strict=True))
+        contenders = _contenders(connection, chunk)
         rejected, unrepeatable = _faults(connection, chunk)
         changes = []
         for row in rows_in(connection, select(studies), studies.c.id, chunk):
             problem, device = codec.problem_of(row.problem), codec.device_of(row.device)
             binding = [rule for rule in rules if rule.covers(problem, device)]
             pins = [rule.config for rule in binding if rule.kind == "pin"]
-            round_ = deciding.get(row.id)
+            excluded = rejected[row.id] | {rule.config for rule in binding if rule.kind == "ban"}
+            round_ = deciding_round(contenders[row.id], excluded)
             decision = judge(
                 round_,
                 codec.config_of(row.default_config),
-                excluded=rejected[row.id] | {rule.config for rule in binding if rule.kind == "ban"},
+                excluded=excluded,
                 unrepeatable=unrepeatable[row.id],
                 pin=newest_ok_trial(connection, row.id, pins[-1]) if pins else None,
             )
@@ -39,6 +38,17 @@ def redecide(connection: Connection, ids: Collection[str], rules: Sequence[Rule]
                 changes.append({"key": row.id, "decision": text, "round_id": round_id, "revision": revision})
         if changes:
             connection.execute(update(studies).where(studies.c.id == bindparam("key")), changes)
+
+
+def _contenders(connection: Connection, ids: Sequence[str]) -> dict[str, list[Round]]:
+    """By study, the rounds that can decide: the newest one and the newest quiet one."""
+    noisy = queries.noisy_rounds(connection, ids)
+    heads = sorted(rows_in(connection, select(rounds), rounds.c.study_id, ids), key=lambda h: (h.created, h.id))
+    newest = {(head.study_id, head.id in noisy): head for head in heads}
+    found = defaultdict(list)
+    for (study, _), round_ in zip(newest, queries.rounds_of(connection, newest.values()), strict=True):
+        found[study].append(round_)
+    return found
 
 
 def _faults(connection: Connection, ids: Sequence[str]) -> tuple[dict[str, set[Config]], dict[str, set[Config]]]:
@@ -53,6 +63,11 @@ def _faults(connection: Connection, ids: Sequence[str]) -> tuple[dict[str, set[C
 
 
 def newest_ok_trial(connection: Connection, study: str, config: Config) -> Trial | None:
+    """The newest quiet one, if there is one. A trial of a noisy round is given with that round's cause."""
     query = select(trials).where(trials.c.study_id == study, trials.c.config == config.key, trials.c.status == "ok")
-    rows: Sequence[Row[Any]] = connection.execute(query).all()
-    return codec.trial_row(max(rows, key=lambda row: (row.created, row.id))).trial if rows else None
+    noisy = queries.noisy_rounds(connection, [study])
+    found = [
+        replace(row.trial, notes={**row.trial.notes, NOISY: noisy[row.round_id]}) if row.round_id in noisy else row.trial
+        for row in map(codec.trial_row, connection.execute(query))
+    ]
+    return max(found, key=lambda trial: (not noise_of(trial), trial.created, trial.id), default=None)

@@ -16,6 +16,7 @@ STATES: dict[str, Callable[[StudyRow], bool]] = {
     "failing": lambda row: not row.stale and row.failures > 0,
     "undecided": lambda row: not row.stale and row.decision is None,
     "pinned": lambda row: not row.stale and row.decision is not None and row.decision.pinned,
+    "noisy": lambda row: not row.stale and bool(row.noise),
 }
 
 
@@ -24,7 +25,8 @@ class Filter:
     """An empty field matches everything.
 
     `device` and `environment` are ids, or any part of the name. `axes` gives each axis the values that it may have,
-    spelled as in a spec; `pass` and `dtype` are axes too. `state` is one of STATES.
+    spelled as in a spec; `pass` and `dtype` are axes too, and an option that a problem omits has its default.
+    `state` is one of STATES.
     """
 
     kernel: str = ""
@@ -54,7 +56,7 @@ class Filter:
         for name, values in self.axes.items():
             if values:
                 accepts = _acceptor([values] if isinstance(values, str) else values)
-                rows = [row for row in rows if accepts(row.study.problem.axes.get(name))]
+                rows = [row for row in rows if accepts(row.value(name))]
         return rows
 
 

@@ -1,5 +1,6 @@
 """Reads that several parts of the store share. Each runs in its caller's transaction."""
 
+import json
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
@@ -9,7 +10,9 @@ from sqlalchemy import Connection, Row, select, update
 from fusetune.store import codec, schema
 from fusetune.store.database import rows_in
 from fusetune.store.values import Rule
-from fusetune_core.records import Round, Study, Trial
+from fusetune_core.records import NOISY, Round, Study, Trial
+
+_NOTES_NOISE = schema.trials.c.notes.contains(f'"{NOISY}":')
 
 
 def take_numbers(connection: Connection, count: int) -> range:
@@ -43,6 +46,29 @@ def rounds_of(connection: Connection, rows: Iterable[Row[Any]]) -> list[Round]:
         Round(h.run_id, tuple(members[h.id]), h.incumbent and codec.config_of(h.incumbent), h.id, h.created)
         for h in heads
     ]
+
+
+def noise_in(notes: str) -> str:
+    """The cause of noise in a trial's stored notes, or nothing."""
+    return str(json.loads(notes).get(NOISY) or "") if NOISY in notes else ""
+
+
+def noisy_rounds(connection: Connection, study_ids: Collection[str]) -> dict[str | None, str]:
+    """The cause of each noisy round of these studies, by the round's id."""
+    c = schema.trials.c
+    query = select(c.round_id, c.notes).where(c.round_id.is_not(None), _NOTES_NOISE).order_by(c.seq.desc())
+    found = rows_in(connection, query, c.study_id, study_ids)
+    return {round_id: cause for round_id, notes in found if (cause := noise_in(notes))}
+
+
+def has_quiet_round(connection: Connection, run_id: str) -> bool | None:
+    """Whether any of a run's rounds was quiet. None if it has no rounds."""
+    r, t = schema.rounds.c, schema.trials.c
+    own = select(r.id).where(r.run_id == run_id).limit(1)
+    noisy = select(t.seq).where(t.study_id == r.study_id, t.round_id == r.id, _NOTES_NOISE).exists()
+    if connection.scalar(own.where(~noisy)):
+        return True
+    return False if connection.scalar(own) else None
 
 
 def active_rules(connection: Connection, kernels: Collection[str] | None = None) -> list[Rule]:

@@ -116,7 +116,7 @@ def _apply(connection: Connection, rule: Rule) -> None:
     if rule.problem is not None:
         scope = scope.where(studies.c.problem == rule.problem.key)
     else:
-        in_round = trials.c.study_id == studies.c.id, trials.c.round_id == studies.c.round_id
+        in_round = trials.c.study_id == studies.c.id, trials.c.round_id.is_not(None)
         finalist = select(trials.c.seq).where(*in_round, trials.c.config == rule.config.key).exists()
         pinned = [pin.problem.key for pin in active if pin.kind == "pin" and pin.problem and pin.config == rule.config]
         scope = scope.where(finalist | studies.c.problem.in_(pinned))

@@ -6,6 +6,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from typing import Self
 
 from sqlalchemy import func, select
@@ -63,6 +64,7 @@ class Store:
         self.tokens, self.outbox = Tokens(database), Outbox(database)
         self._catalog, self._refreshing = Catalog(), threading.Lock()
         self._histories: dict[str, History] = {}
+        self._quiet_runs: set[str] = set()
 
     def __enter__(self) -> Self:
         return self
@@ -131,7 +133,7 @@ class Store:
         return [row.trial for row in self.trial_rows([study_id(study)]) if row.round_id is None]
 
     def rounds(self, study: Study | str) -> list[Round]:
-        """Oldest first; the last one decides."""
+        """Oldest first. The last quiet one decides, or the last of all if none is quiet."""
         query = select(schema.rounds).where(schema.rounds.c.study_id == study_id(study))
         with self._database.read() as connection:
             found = queries.rounds_of(connection, connection.execute(query))
@@ -159,21 +161,31 @@ class Store:
             found = [codec.trial_row(row) for row in connection.execute(query)]
             return Page(found, connection.scalar(select(func.count()).where(*where)) or 0, offset, limit)
 
-    def times(self, study_ids: Iterable[str]) -> dict[str, Times]:
-        """By study, each config's median seconds over its ok trials; None if it has none, or was ever wrong."""
+    def times(self, study_ids: Iterable[str], *, quiet_only: bool = False) -> dict[str, Times]:
+        """By study, each config's median seconds over its ok trials; None if it has none, or was ever wrong.
+
+        Noisy trials count only for a config with no quiet time. `quiet_only` leaves such a config out.
+        """
         c = schema.trials.c
-        query = select(c.study_id, c.config, c.status, c.median)
+        query = select(c.study_id, c.config, c.status, c.median, c.notes)
         result: dict[str, Times] = {}
         for chunk in chunks(list(study_ids)):
             medians: dict[tuple[str, str], list[float]] = defaultdict(list)
+            noisy: dict[tuple[str, str], list[float]] = defaultdict(list)
             rejected = set()
             with self._database.read() as connection:
-                for study, config, status, median in rows_in(connection, query, c.study_id, chunk):
-                    medians[study, config].extend([median] if median else ())
+                for study, config, status, median, notes in rows_in(connection, query, c.study_id, chunk):
+                    found = medians[study, config]
+                    if median:
+                        (noisy[study, config] if queries.noise_in(notes) else found).append(median)
                     if status in REJECTED:
                         rejected.add((study, config))
             result.update({id_: {} for id_ in chunk})
             for (study, config), found in sorted(medians.items()):
+                if not found and (study, config) in noisy and (study, config) not in rejected:
+                    if quiet_only:
+                        continue
+                    found = noisy[study, config]
                 usable = found and (study, config) not in rejected
                 result[study][codec.config_of(config)] = statistics.median(found) if usable else None
         return result
@@ -210,9 +222,24 @@ class Store:
         return Page(found, total or 0, offset, limit)
 
     def peaks(self, device: Device) -> tuple[float | None, dict[str, float]]:
-        """The best copy (bytes a second) and matrix products (FLOP/s by dtype) that any run measured on a device."""
+        """The best copy (bytes a second) and matrix products (FLOP/s by dtype) that any run measured on a device.
+
+        A run whose every round was noisy is left out.
+        """
         query = select(schema.runs).where(schema.runs.c.device == device.key)
         with self._database.read() as connection:
             found = [codec.run_row(row).run for row in connection.execute(query)]
-        flops = dict(sorted(pair for run in found for pair in run.peak_flops.items()))
-        return max((run.peak_bytes_per_s for run in found if run.peak_bytes_per_s), default=None), flops
+
+            @cache
+            def counts(run_id: str) -> bool:
+                if quiet := run_id in self._quiet_runs or queries.has_quiet_round(connection, run_id):
+                    self._quiet_runs.add(run_id)
+                return quiet is not False
+
+            def best(peaks: dict[str, float | None]) -> float | None:
+                ranked = sorted(((peak, id_) for id_, peak in peaks.items() if peak), reverse=True)
+                return next((peak for peak, id_ in ranked if counts(id_)), None)
+
+            dtypes = sorted({dtype for run in found for dtype in run.peak_flops})
+            flops = {d: peak for d in dtypes if (peak := best({run.id: run.peak_flops.get(d) for run in found}))}
+            return best({run.id: run.peak_bytes_per_s for run in found}), flops

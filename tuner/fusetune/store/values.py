@@ -165,6 +165,22 @@ class StudyRow:
     seen: float
     revision: int
     stale: str = ""  # the cause, if the kernel has newer results on this device
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # of the kernel's options, in any of its studies
+
+    def value(self, axis: str) -> Any:
+        """The problem's value on an axis. An option that it omits has its default, and an unknown axis has None."""
+        value = self.study.problem.axes.get(axis)
+        return self.defaults.get(axis) if value is None else value
+
+    @property
+    def point(self) -> dict[str, Any]:
+        """The problem's value on every axis, the options that it omits included."""
+        axes = self.study.problem.axes
+        return {**axes, **{name: value for name, value in self.defaults.items() if name not in axes}}
+
+    @property
+    def noise(self) -> str:
+        return self.decision.noise if self.decision else ""
 
     @property
     def trials(self) -> int:
