@@ -1,6 +1,7 @@
 """Attention's values and gradients under every implementation, against the whole score matrix in fp64."""
 
 import math
+import random
 from functools import partial
 
 import pytest
@@ -10,6 +11,7 @@ from torch.testing import assert_close
 
 import fusetune_kernels as fk
 from fusetune_core.words import Config
+from fusetune_kernels.attention import reference
 from fusetune_kernels.runtime.dispatch import force
 from support.attention import (
     plain_attention,
@@ -150,6 +152,58 @@ def test_any_strides(under, layout, queries):
     agree([q, k, stored(v, layout)], dout=q.new_full((), 0.5).expand_as(q))
 
 
+def test_overlapping_and_odd_strides(under):
+    memory, choose = torch.randn(40_000, device=under.device), random.Random(0).choice
+
+    def overlapping(*shape):
+        strides = [choose((0, 1, 1, 2, 7, 16, 16, 17, 32, 300)) for _ in range(3)]
+        return memory.as_strided(shape, (*strides, choose((1, 1, 1, 1, 0, 3))), choose((0, 1, 4)))
+
+    with quickly(under, torch.float32):
+        agree(
+            [
+                memory.as_strided((1, 40, 2, 16), (0, 16, 1, 1)),
+                *random_inputs(1, 40, 40, 2, 2, 16, 16, device=under.device)[1:],
+            ]
+        )
+        for _ in range(1 if under.interpreted else 60):
+            batch, queries, keys, kv_heads = choose((1, 2)), choose((1, 5, 40)), choose((1, 9, 70)), choose((1, 2))
+            q, dout = (overlapping(batch, queries, 2, 16) for _ in range(2))
+            k, v = (overlapping(batch, keys, kv_heads, 16) for _ in range(2))
+            agree([q, k, v], dout=dout, causal=choose((False, True)))
+
+
+def _a_nan_stays_in_its_sequence(dtype, device, causal):
+    """Rows 4 to 7 are another sequence, and rows 8 and 9 are padding."""
+    clean = torch.randn(4, 10, 2, 16, dtype=dtype, device=device)
+    run = partial(attend, causal=causal, cu_seqlens=torch.tensor([0, 4, 8], device=device))
+    expected = with_gradients(run, clean[:3], clean[3])
+    for rows, kept in ((slice(4, 10), [0, 1, 2, 3, 8, 9]), (slice(0, 4), [4, 5, 6, 7, 8, 9])):
+        for which in (0, 1, 2, 3):  # q, k, v and the incoming gradient
+            spoilt = clean.clone()
+            spoilt[which, rows] = math.nan
+            results = with_gradients(run, spoilt[:3], spoilt[3])
+            for at, (ours, theirs) in enumerate(zip(results, expected, strict=True)):
+                assert_close(*((t.T if at == 1 else t)[kept] for t in (ours, theirs)))
+            assert results[4 if which == 3 else 0][rows][:4].isnan().all()
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_nan_stays_in_its_packed_sequence(under):
+    _a_nan_stays_in_its_sequence(torch.float32, under.device, causal=True)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("readable", [True, False], ids=["as on the CPU", "as on a GPU"])
+def test_a_nan_stays_in_its_packed_sequence_in_fp64(monkeypatch, readable, causal):
+    monkeypatch.setattr(reference, "_ends_are_readable", lambda device: readable)
+    _a_nan_stays_in_its_sequence(torch.float64, "cpu", causal)
+    inputs, ends = random_inputs(1, 10, 10, 4, 2, 16, 16, dtype=torch.float64), [0, 3, 3, 8]
+    ours = partial(attend, cu_seqlens=torch.tensor(ends), causal=causal)
+    theirs = partial(plain_packed, q_ends=ends, k_ends=ends, causal=causal)
+    assert_close(with_gradients(ours, inputs, inputs[0]), with_gradients(theirs, inputs, inputs[0]))
+
+
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize(
     ("q_ends", "k_ends"), [([0, 35, 35, 36, 75], None), ([0, 1, 40, 40, 44, 80], [0, 33, 50, 61, 61, 70]), ([0], None)]
@@ -164,6 +218,20 @@ def test_packed_sequences(under, q_ends, k_ends, causal):
     with quickly(under, torch.float32, rows=32, splits=1 + causal):
         out, lse, *_ = agree(inputs, partial(attend, **given), theirs, lse_grad=causal, causal=causal)
         assert_close(attend(*(t[0] for t in inputs), causal=causal, **given), (out[0], lse[0]))
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_packed_sequences_in_half_precision(under, causal):
+    """On a GPU, PyTorch's candidate for these is its variable-length flash operator."""
+    q_ends, k_ends = [0, 1, 20, 20, 24, 30], [0, 13, 20, 25, 25, 33]
+    inputs = random_inputs(1, 34, 37, 2, 1, 16, 16, dtype=torch.float16, device=under.device)
+    ends, ends_k = (torch.tensor(each, device=under.device) for each in (q_ends, k_ends))
+    ours, theirs = (
+        partial(attend, cu_seqlens=ends, cu_seqlens_k=ends_k),
+        partial(plain_packed, q_ends=q_ends, k_ends=k_ends),
+    )
+    with quickly(under, torch.float16):
+        agree(inputs, ours, theirs, causal=causal)
 
 
 @pytest.mark.parametrize("shape", ["grouped", "more queries"])

@@ -20,6 +20,8 @@ POINTS = [
     ("attention", SMALL_ATTENTION | {"causal": True}),
     ("attention", SMALL_ATTENTION | {"causal": True, "kv_len": 70, "kv_heads": 2, "transpose": "1-2"}),
     ("attention", SMALL_ATTENTION | {"causal": True, "kv_len": 24, "value_dim": 32, "dtype": "fp32"}),
+    ("attention", SMALL_ATTENTION | {"causal": True, "packed": True, "batch": 3, "kv_len": 70, "kv_heads": 2}),
+    ("attention", SMALL_ATTENTION | {"seq_len": 1, "kv_len": 70, "kv_heads": 2}),
     ("kronecker", {"rows": 40, "columns": 72}),
 ]
 CASES = [(name, point | {"pass": each}) for name, point in POINTS for each in find_kernel(name).axis("pass").choices]

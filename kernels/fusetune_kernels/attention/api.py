@@ -9,6 +9,7 @@ import torch
 from fusetune_core.errors import InputError
 from fusetune_kernels.attention import geometry, problems, reference
 from fusetune_kernels.attention.geometry import Form, Geometry
+from fusetune_kernels.attention.sdpa import switches
 from fusetune_kernels.attention.tuning import KERNEL
 from fusetune_kernels.backends.routes import AUTOGRAD, COMPOSITE, DIRECT, OPERATOR, plain_apply, require_tensors, route
 from fusetune_kernels.description import Launch
@@ -22,6 +23,7 @@ _dispatch = Dispatcher(KERNEL, partial(problems.describe, KERNEL))
 _shortcuts = Shortcuts(_dispatch)
 _FULL, _CAUSAL = Form(False), Form(True)
 _autocasting = torch._C._is_any_autocast_enabled
+_compiling = torch.compiler.is_dynamo_compiling
 
 
 def flash_attention(
@@ -77,11 +79,11 @@ def _autocast(t: Tensor) -> Tensor:
 
 
 def apply(q: Tensor, k: Tensor, v: Tensor, q_ends: Any, k_ends: Any, form: Form) -> tuple[Tensor, Tensor]:
-    if known := _shortcuts.find(form, q, k, v, q_ends, k_ends):
+    if not _compiling() and (known := _shortcuts.find((form, switches()), q, k, v, q_ends, k_ends)):
         return known.launch(q, k, v, q_ends, k_ends, form)
     way = route(q, k, v)
     if way == DIRECT:
-        return _run(q, k, v, q_ends, k_ends, form, call=_shortcuts.run if q_ends is None else _dispatch)
+        return _run(q, k, v, q_ends, k_ends, form, call=_remember if q_ends is None else _dispatch)
     if way == AUTOGRAD:
         return _with_gradient(q, k, v, q_ends, k_ends, form)
     if is_sharded(q, k, v):
@@ -96,11 +98,15 @@ def apply(q: Tensor, k: Tensor, v: Tensor, q_ends: Any, k_ends: Any, form: Form)
     return _forward(q, k, v, q_ends, k_ends, *form)
 
 
+def _remember(key: tuple[Any, ...], *args: Any) -> Any:
+    return _shortcuts.run(key, *args, form=key[:2])  # the form and the switches, as `apply` asks for it
+
+
 def _run(
     q: Tensor, k: Tensor, v: Tensor, q_ends: Any, k_ends: Any, form: Form, *results: Any, call: Launch = _dispatch
 ) -> Any:
     """Either pass: the backward one also gives out, lse and their gradients."""
-    key: tuple[Any, ...] = form, layout_key(q), layout_key(k), layout_key(v)
+    key: tuple[Any, ...] = form, switches(), layout_key(q), layout_key(k), layout_key(v)
     if k_ends is not None or q_ends is not None:
         geometry.validate(q, k, v, q_ends, k_ends)
         if q.is_cpu:

@@ -5,129 +5,41 @@ Every correction is chosen once, in `prepare`, so a call that needs none pays on
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.nn.functional import pad
 
-from fusetune_core.words import Device, Params, Problem
+from fusetune_core.words import Params, Problem
+from fusetune_kernels.attention import native_operators as operators
 from fusetune_kernels.attention import reference
 from fusetune_kernels.attention.geometry import Form, Geometry
+from fusetune_kernels.backends.layouts import dense_strides
 from fusetune_kernels.description import Launch
 
 Tensor = torch.Tensor
-_aten = torch.ops.aten
 _CPU_LOSES_NAN_BELOW = 64  # with fewer keys than one of its vectors holds, a NaN query gives zeros and an lse of 0
+_SEQ_FIRST = 0, 2, 1, 3  # our own order in memory, as axes of (batch, heads, seq, dim)
 
 
-def backends(p: Problem, device: Device) -> tuple[str, ...]:
-    """Those that support the problem, the usual best first."""
-    dim, value_dim, half = p["head_dim"], p["value_dim"], p.dtype in ("bf16", "fp16")
-    if p["packed"] or p["lse_grad"] or not all(size for _, size in p.sizes) or not (half or p.dtype == "fp32"):
-        return ("math",)
-    if device.kind == "cpu":
-        return ("flash", "math") if dim == value_dim else ("math",)
-    if device.kind != "cuda" or dim % 8 or value_dim % 8 or p["batch"] > 65535:
-        return ("math",)
-    ampere = device.arch.startswith("sm_") and int(device.arch[3:]) >= 80
-    modern = ampere or device.arch.startswith("gfx")
-    shifted = p["causal"] and 1 < p["seq_len"] < p["kv_len"]
-    supported = {
-        "flash": modern and half and dim == value_dim <= 256 and (ampere or not shifted),
-        "cudnn": ampere and half and max(dim, value_dim) <= 128 and min(p["seq_len"], p["kv_len"]) > 1 and not shifted,
-        "efficient": modern or p.dtype != "bf16",
-        "math": True,
-    }
-    return tuple(name for name, works in supported.items() if works)
+def _readable(t: Tensor) -> bool:
+    """Whether the backends can take (batch, seq, heads, dim) with these strides.
 
-
-def _bottom_right(q: Tensor, k: Tensor) -> Tensor:
-    """The additive causal mask. Its rows are padded to the alignment that the efficient backend needs."""
-    queries, keys = q.shape[2], k.shape[2]
-    mask = q.new_full((queries, -(-keys // 16) * 16), -math.inf).triu_(keys - queries + 1)
-    return mask[:, :keys].expand(*q.shape[:3], keys)
-
-
-def _no_dropout(q: Tensor, device: torch.device | str, dtype: torch.dtype = torch.int64) -> tuple[Tensor, Tensor]:
-    """A seed and an offset, which are never read."""
-    return q.new_empty(2, dtype=dtype, device=device), q.new_empty((), dtype=dtype, device=device)
-
-
-# Each pair takes (batch, heads, seq, dim) with no more queries than keys if `causal`, and masks bottom-right.
-
-
-def _cpu_flash(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> Any:
-    if causal and q.shape[2] != k.shape[2]:
-        return torch._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=_bottom_right(q, k), scale=scale)
-    return torch._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal, scale=scale)
-
-
-def _cpu_flash_backward(dout: Tensor, q: Tensor, k: Tensor, *rest: Tensor, causal: bool, scale: float) -> Any:
-    mask = _bottom_right(q, k) if causal and q.shape[2] != k.shape[2] else None
-    operator = _aten._scaled_dot_product_flash_attention_for_cpu_backward.default
-    return operator(dout, q, k, *rest, 0.0, causal and mask is None, attn_mask=mask, scale=scale)
-
-
-def _flash(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> Any:
-    return torch._scaled_dot_product_flash_attention(q, k, v, 0.0, causal, scale=scale)[:2]  # already bottom-right
-
-
-def _flash_backward(dout: Tensor, q: Tensor, k: Tensor, *rest: Tensor, causal: bool, scale: float) -> Any:
-    lengths, seeds = (None, None, q.shape[2], k.shape[2]), _no_dropout(q, q.device, torch.uint64)
-    operator = _aten._scaled_dot_product_flash_attention_backward.default
-    return operator(dout, q, k, *rest, *lengths, 0.0, causal, *seeds, scale=scale)
-
-
-def _cudnn(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> Any:
-    out, lse, *_ = torch._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, causal, scale=scale)
-    return out, lse.reshape(q.shape[:3])
-
-
-def _cudnn_backward(
-    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, *, causal: bool, scale: float
-) -> Any:
-    offset, lengths = _no_dropout(q, q.device)[1], (None, None, q.shape[2], k.shape[2])
-    operator = _aten._scaled_dot_product_cudnn_attention_backward.default
-    return operator(dout, q, k, v, out, lse.unsqueeze(3), offset, offset, None, *lengths, 0.0, causal, scale=scale)
-
-
-def _ungrouped(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Tensor, Tensor, Tensor | None]:
-    """k and v with a head for each of q's, and the mask if `is_causal` would be wrong."""
-    if (group := q.shape[1] // k.shape[1]) > 1:
-        k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
-    return k, v, _bottom_right(q, k) if causal and q.shape[2] != k.shape[2] else None
-
-
-def _efficient(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> Any:
-    k, v, mask = _ungrouped(q, k, v, causal)
-    operator = torch._scaled_dot_product_efficient_attention
-    out, lse, *_ = operator(q, k, v, mask, True, 0.0, causal and mask is None, scale=scale)
-    return out, lse[:, :, : q.shape[2]]
-
-
-def _efficient_backward(
-    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, *, causal: bool, scale: float
-) -> Any:
-    kv_heads, offset = k.shape[1], _no_dropout(q, "cpu")[1]
-    k, v, mask = _ungrouped(q, k, v, causal)
-    if q.shape[2] % 32 and not torch.version.hip:
-        lse = pad(lse, (0, -q.shape[2] % 32), value=math.inf)
-    dq, dk, dv, _ = _aten._scaled_dot_product_efficient_attention_backward.default(
-        dout, q, k, v, mask, out, lse, offset, offset, 0.0, [True, True, True, False], causal and mask is None,
-        scale=scale,
-    )  # fmt: skip
-    if kv_heads != q.shape[1]:
-        dk, dv = (each.unflatten(1, (kv_heads, -1)).sum(2) for each in (dk, dv))
-    return dq, dk, dv
-
-
-_ON_CPU = {"flash": (_cpu_flash, _cpu_flash_backward)}
-_ON_GPU = {
-    "flash": (_flash, _flash_backward),
-    "cudnn": (_cudnn, _cudnn_backward),
-    "efficient": (_efficient, _efficient_backward),
-}
+    They lay a result out by sorting its input's strides, and then assume that its channels are adjacent. So no two
+    elements may share memory, except that on the CPU a batch or the heads may be expanded.
+    """
+    if t.stride(3) != 1:
+        return False
+    reach = t.shape[3]
+    for axis in sorted(range(3), key=t.stride):
+        size, stride = t.shape[axis], t.stride(axis)
+        if t.is_cpu and stride == 0 and axis != 1:
+            continue
+        if stride < (reach if size > 1 else t.shape[3]) or (stride % 8 and not t.is_cpu):
+            return False
+        reach += (size - 1) * stride
+    return True
 
 
 def _heads_first(like: Tensor) -> Callable[[Tensor], Tensor]:
@@ -136,29 +48,60 @@ def _heads_first(like: Tensor) -> Callable[[Tensor], Tensor]:
     def copied(t: Tensor) -> Tensor:
         return t.clone(memory_format=torch.contiguous_format).transpose(1, 2)
 
-    if like.stride(3) != 1 or (not like.is_cpu and any(stride % 8 or not stride for stride in like.stride()[:3])):
+    if not _readable(like):
         return copied
     if like.is_cpu:
         return lambda t: t.transpose(1, 2)
     return lambda t: copied(t) if t.data_ptr() & 15 else t.transpose(1, 2)
 
 
+def _dense(shape: tuple[int, ...], order: Sequence[int]) -> Callable[[Tensor], Tensor]:
+    """A function that gives a tensor of this shape aligned, with no gaps, and with its axes in this order in memory."""
+    strides = dense_strides(shape, order)
+
+    def arranged(t: Tensor) -> Tensor:
+        if not t.data_ptr() & 15:
+            if t.stride() == strides:
+                return t
+            if t.permute(order).is_contiguous():  # only the strides of axes of length 1 differ
+                return t.as_strided(shape, strides)
+        return t.new_empty_strided(shape, strides).copy_(t)
+
+    return arranged
+
+
+def _scaling(form: Form, dim: int) -> tuple[float, Callable[[Tensor], Tensor]]:
+    """A positive scale, and a function for q and dq. The backends scale after masking, so q takes the sign."""
+    scale = form.factor(dim)
+    sign = -1.0 if scale < 0 else 0.0
+    return abs(scale) or 1.0, (lambda t: t) if scale > 0 else (lambda t: t * sign)
+
+
+def _require_cudnn(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> None:
+    """Its limits change with the versions of torch and cuDNN, and its operator does not check them."""
+    call = torch.backends.cuda.SDPAParams(q, k, v, None, 0.0, causal, q.shape[1] != k.shape[1])
+    if not torch.backends.cuda.can_use_cudnn_attention(call):
+        raise RuntimeError(f"torch {torch.__version__} does not allow cuDNN's attention for this call")
+
+
 def prepare(problem: Problem, params: Params, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Launch:
-    backward, form = problem.pass_ == "backward", rest[2]
-    if params["backend"] == "math":
+    backward, form, backend = problem.pass_ == "backward", rest[2], params["backend"]
+    if backend == "math":
         return _detached(reference.backward if backward else reference.forward)
+    if problem["packed"]:
+        return _packed(q, k, v, form, backward)
     g = Geometry.of(q, v)
     blind = max(g.queries - g.keys, 0) if form.causal else 0  # the first queries see no key
-    causal, scale = form.causal and g.queries - blind > 1, form.factor(g.dim)
-    sign = None if scale > 0 else float(scale < 0) * -1  # the backends scale after masking, so q takes the sign
-    scale = abs(scale) or 1.0
-    run: Any = (_ON_CPU if q.is_cpu else _ON_GPU)[params["backend"]][backward]
+    causal, (scale, signed) = form.causal and g.queries - blind > 1, _scaling(form, g.dim)
+    run: Any = (operators.ON_CPU if q.is_cpu else operators.ON_GPU)[backend][backward]
     view_q, view_k, view_v = map(_heads_first, (q, k, v))
     check_nan = q.is_cpu and g.keys < _CPU_LOSES_NAN_BELOW
 
     def queries(q: Tensor) -> Tensor:
-        q = view_q(q)[:, :, blind:] if blind else view_q(q)
-        return q if sign is None else q * sign
+        return signed(view_q(q)[:, :, blind:] if blind else view_q(q))
+
+    if backend == "cudnn" and q.device.type == "cuda":
+        _require_cudnn(queries(q), view_k(k), view_v(v), causal)
 
     def launch_forward(q: Tensor, k: Tensor, v: Tensor, q_ends: None, k_ends: None, form: Form) -> Any:
         out, lse = run(queries(q), view_k(k), view_v(v), causal, scale)
@@ -169,17 +112,50 @@ def prepare(problem: Problem, params: Params, q: Tensor, k: Tensor, v: Tensor, *
             out, lse = pad(out, (0, 0, 0, 0, blind, 0)), pad(lse, (blind, 0), value=-math.inf)
         return out.contiguous(), lse.contiguous()
 
+    if not backward:
+        return launch_forward
+    rows = g.batch, g.heads, g.queries - blind
+    dense_lse, like_out = _dense(rows, (0, 1, 2)), _dense((*rows, g.value_dim), _SEQ_FIRST)
+
     def launch_backward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Any:
-        out, lse, dout = rest[3:6]
+        q, (out, lse, dout), arranged = queries(q), rest[3:6], like_out
         if blind:
             out, lse, dout = out[:, blind:], lse[:, :, blind:], dout[:, blind:]
-        out, lse, dout = out.contiguous().transpose(1, 2), lse.contiguous(), dout.contiguous().transpose(1, 2)
-        dq, dk, dv = run(dout, queries(q), view_k(k), view_v(v), out, lse, causal=causal, scale=scale)
-        dq = (dq if sign is None else dq * sign).transpose(1, 2)
+        if backend == "cudnn":
+            # Some versions of torch cache its plans without the strides of out and dout. A plan is shared with
+            # torch's own calls, so both must be in the order that those use: q's, which a copy of q may have changed.
+            arranged = _dense((*rows, g.value_dim), sorted(range(4), key=q.stride, reverse=True))
+        out, dout = arranged(out.transpose(1, 2)), arranged(dout.transpose(1, 2))
+        dq, dk, dv = run(dout, q, view_k(k), view_v(v), out, dense_lse(lse), causal=causal, scale=scale)
+        dq = signed(dq).transpose(1, 2)
         dq = pad(dq, (0, 0, 0, 0, blind, 0)) if blind else dq
         return dq.contiguous(), dk.transpose(1, 2).contiguous(), dv.transpose(1, 2).contiguous()
 
-    return launch_backward if backward else launch_forward
+    return launch_backward
+
+
+def _packed(q: Tensor, k: Tensor, v: Tensor, form: Form, backward: bool) -> Launch:
+    """The variable-length flash operator, which takes no batch axis."""
+    views, dense = [_heads_first(t) for t in (q, k, v)], _dense(tuple(q.shape[1:]), (0, 1, 2))
+    scale, signed = _scaling(form, q.shape[3])
+
+    def inputs(*given: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        q, k, v = (view(t)[0].transpose(0, 1) for view, t in zip(views, given, strict=True))
+        return signed(q), k, v
+
+    def batched(*results: Tensor) -> tuple[Tensor, ...]:
+        return tuple(each.contiguous().unsqueeze(0) for each in results)
+
+    def launch_forward(q: Tensor, k: Tensor, v: Tensor, q_ends: Tensor, k_ends: Tensor, form: Form) -> Any:
+        return batched(*operators.packed_flash(*inputs(q, k, v), q_ends, k_ends, causal=form.causal, scale=scale))
+
+    def launch_backward(q: Tensor, k: Tensor, v: Tensor, q_ends: Tensor, k_ends: Tensor, form: Form, *rest: Any) -> Any:
+        out, lse, dout = (each[0] for each in rest[:3])
+        given = dense(dout), *inputs(q, k, v), dense(out), lse, q_ends, k_ends
+        dq, dk, dv = operators.packed_flash_backward(*given, causal=form.causal, scale=scale)
+        return batched(signed(dq), dk, dv)
+
+    return _detached(launch_backward if backward else launch_forward)
 
 
 def _detached(function: Callable[..., tuple[Tensor, ...]]) -> Launch:

@@ -7,6 +7,7 @@ are differentiable, and neither waits for a GPU.
 import contextlib
 import math
 from collections.abc import Iterator
+from itertools import pairwise
 
 import torch
 
@@ -47,21 +48,29 @@ def _visible(g: Geometry, q_ends: Tensor | None, k_ends: Tensor | None, causal: 
     return first, torch.minimum(end, end - q_ends[after] + token + 1) if causal else end
 
 
+def _ends_are_readable(device: torch.device) -> bool:
+    return device.type == "cpu" and not torch.compiler.is_compiling()
+
+
 def _blocks(
     g: Geometry, q_ends: Tensor | None, k_ends: Tensor | None, causal: bool, device: torch.device
 ) -> Iterator[tuple[slice, slice, Tensor | None, list[slice]]]:
-    """Each block's rows and keys, which of those scores are hidden, and the heads to take at a time."""
+    """Each block's rows and keys, which of those scores are hidden, and the heads to take at a time.
+
+    Where `cu_seqlens` can be read, a block lies within one sequence, and has no keys if its queries see none.
+    """
     rows, scores = _CPU_BLOCK if device.type == "cpu" else _GPU_BLOCK
     step = max(rows // g.group, 1)
     visible = None if q_ends is None else _visible(g, q_ends, k_ends, causal)
-    readable = device.type == "cpu" and not torch.compiler.is_compiling()
-    for start in range(0, g.queries, step):
-        stop, low, high, hidden = min(start + step, g.queries), 0, g.keys, None
+    readable = _ends_are_readable(device)
+    edges = [0, *q_ends.tolist(), g.queries] if q_ends is not None and readable else [0, g.queries]
+    for start, stop in ((at, min(at + step, to)) for since, to in pairwise(edges) for at in range(since, to, step)):
+        low, high, hidden = 0, g.keys, None
         if visible is not None:
             first, end = (each[start:stop, None] for each in visible)
             if readable:
-                low = min(int(first.min()), g.keys - 1)
-                high = max(int(end.max()), low + 1)
+                low = int(first.min())
+                high = max(int(end.max()), low)
             key = torch.arange(low, high, device=device)
             hidden = (key < first) | (key >= end)
         elif causal and g.queries > 1:
@@ -70,7 +79,7 @@ def _blocks(
             hidden = torch.arange(high, device=device) > torch.arange(start, stop, device=device)[:, None] + shift
         if hidden is not None and g.group > 1:
             hidden = hidden.repeat_interleave(g.group, 0)
-        together = max(scores // ((stop - start) * g.group * (high - low)), 1)
+        together = max(scores // ((stop - start) * g.group * max(high - low, 1)), 1)
         heads = [slice(at, at + together) for at in range(0, g.batch * g.kv_heads, together)]
         yield slice(start * g.group, stop * g.group), slice(low, high), hidden, heads
 
@@ -78,6 +87,15 @@ def _blocks(
 def _scores(q: Tensor, k: Tensor, scale: float, hidden: Tensor | None) -> Tensor:
     scores = (q @ k.mT).mul_(scale)
     return scores if hidden is None else scores.masked_fill_(hidden, -math.inf)
+
+
+def _product(weights: Tensor, x: Tensor, apart: Tensor | None) -> Tensor:
+    """`weights @ x`. The weights that are `apart` count as 0, even against a NaN: they join two sequences."""
+    if apart is None:
+        return weights @ x
+    bad = ~x.isfinite().all(-1, keepdim=True)
+    reached = (~apart).to(x.dtype) @ bad.to(x.dtype) > 0
+    return (weights.masked_fill(apart, 0) @ x.masked_fill(bad, 0)).masked_fill(reached, math.nan)
 
 
 def _exactly(device: torch.device) -> contextlib.AbstractContextManager[object]:
@@ -95,14 +113,17 @@ def forward(
         nothing = q[:0].sum() + k[:0].sum() + v[:0].sum()  # zero, and part of the graph
         return q.new_zeros(g.out_shape) + nothing, q.new_full(g.lse_shape, -math.inf, dtype=wide_dtype(q.dtype))
     queries, keys, values, outs, lses = _fold(q, g), _fold(k, g), _fold(v, g), [], []
+    mixed = q_ends is not None and not _ends_are_readable(q.device)  # a block may hold several sequences
 
     def attend(heads: slice, rows: slice, seen: slice, hidden: Tensor | None) -> tuple[Tensor, Tensor]:
         scores = _scores(queries[heads, rows], keys[heads, seen], form.factor(g.dim), hidden)
+        if seen.start == seen.stop:
+            return scores @ values[heads, seen], scores.sum(-1, keepdim=True) - math.inf
         top = scores.detach().amax(-1, keepdim=True)
         empty = top == -math.inf
         weights = (scores - top.masked_fill(empty, 0)).exp_()
         total = weights.sum(-1, keepdim=True).masked_fill(empty, 1)
-        return (weights @ values[heads, seen]) / total, top + total.log()
+        return _product(weights, values[heads, seen], hidden if mixed else None) / total, top + total.log()
 
     with _exactly(q.device):
         for rows, seen, hidden, chunks in _blocks(g, q_ends, k_ends, form.causal, q.device):
@@ -134,15 +155,17 @@ def backward(
     empty, scale = lse == -math.inf, form.factor(g.dim)
     lse, delta = lse.masked_fill(empty, 0), delta.masked_fill(empty, 0)
     dq, dk, dv = (delta.new_zeros(each.shape) for each in (queries, keys, values))
+    mixed = q_ends is not None and not _ends_are_readable(q.device)
     with _exactly(q.device):
         for rows, seen, hidden, chunks in _blocks(g, q_ends, k_ends, form.causal, q.device):
+            by_row, by_key = (hidden, hidden.T) if mixed and hidden is not None else (None, None)
             for heads in chunks:
                 here, there = (heads, rows), (heads, seen)
                 weights = (_scores(queries[here], keys[there], scale, hidden) - lse[here]).exp_()
                 slopes = weights * (grads[here] @ values[there].mT - delta[here])
-                dq[here] = slopes @ keys[there]
-                dk[there] += slopes.mT @ queries[here]
-                dv[there] += weights.mT @ grads[here]
+                dq[here] = _product(slopes, keys[there], by_row)
+                dk[there] += _product(slopes.mT, queries[here], by_key)
+                dv[there] += _product(weights.mT, grads[here], by_key)
     return (
         _unfold(dq * scale, g, q.shape, q.dtype),
         _unfold(dk * scale, g, k.shape, k.dtype),

@@ -1,7 +1,7 @@
 """Attention as the tuner and the runtime see it."""
 
 from fusetune_core.space import Space
-from fusetune_kernels.attention import native, presets, problems, reference, spaces
+from fusetune_kernels.attention import presets, problems, reference, sdpa, spaces
 from fusetune_kernels.backends import folders
 from fusetune_kernels.description import Kernel
 
@@ -15,8 +15,8 @@ KERNEL = Kernel(
     implementations=folders.implementations(
         "attention",
         spaces,
-        space=lambda p, device: Space({"backend": native.backends(p, device)}),
-        default=lambda p, device: {"backend": native.backends(p, device)[0]},
+        space=lambda p, device: Space({"backend": sdpa.backends(p, device)}),
+        default=lambda p, device: {"backend": sdpa.default_backend(p, device)},
     ),
     bytes=problems.moved_bytes,
     flops=problems.flops,

@@ -57,8 +57,11 @@ class Shortcuts:
                 return known
         return None
 
-    def run(self, key: Hashable, *args: Any) -> Any:
-        """The dispatcher's call, remembered. It must be one that goes straight to the kernel, and `find` missed."""
+    def run(self, key: Hashable, *args: Any, form: Hashable = None) -> Any:
+        """The dispatcher's call, remembered. It must be one that goes straight to the kernel, and `find` missed.
+
+        `form` is what `find` is given for such a call, if that holds more than the last argument.
+        """
         table = self._known  # taken first: a call that began under an old table stores its choice in the old dict
         result = self._dispatcher(key, *args)
         if _guards is None or _dispatch_modes() or (prepared := self._dispatcher.prepared(key)) is None:
@@ -69,7 +72,7 @@ class Shortcuts:
         if len(set(map(id, tensors))) == len(tensors):  # the guards never match one tensor given twice
             matches = _guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
             absent, state = (each is None for each in args[1:5]), (_threads(), _deterministic(), _grad_enabled())
-            size = args[-1], args[0].numel(), *absent, *state
+            size = args[-1] if form is None else form, args[0].numel(), *absent, *state
             if len(table) >= dispatch.MAX_REMEMBERED:
                 table.clear()
             table[size] = (
