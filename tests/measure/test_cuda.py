@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pynvml
@@ -11,6 +12,7 @@ import torch
 from fusetune.measure import cuda, nvml, visible_devices
 from fusetune.measure.orders import Order
 from fusetune.measure.session import Session
+from fusetune.measure.workload import Workload
 from fusetune_core.errors import FusetuneError, InputError
 from fusetune_kernels.registry import find_kernel
 from support import faulty
@@ -64,6 +66,42 @@ def test_a_rounds_graphs_share_a_pool_and_a_dead_pool_is_never_named(card):
         fast, failed, slow = ours.round(order("none", "raises", "slow"))
         assert (fast.samples[0], slow.samples[0]) == pytest.approx((10e-6, 30e-6))
         assert (failed.status, card.pools) == ("out_of_resources", rounds)
+
+
+def checked_on_card():
+    hardware, kernel = cuda.Cuda(torch.device("cuda:1"), None), find_kernel(ref("on_card"))
+    workload = Workload(kernel, PROBLEM, hardware.device, 16 * hardware.cache_bytes, hardware.synchronize)
+    return hardware, workload, workload.check(config("none"), lambda: None)
+
+
+@pytest.mark.parametrize("seconds", [30e-6, 150e-6, 2e-3])
+def test_every_config_takes_turns_over_all_the_copies_whatever_its_host_time(card, seconds):
+    hardware, workload, checked = checked_on_card()
+    timer = hardware.timer(workload, replace(checked, seconds=seconds), True)
+    seen = workload.kernel.implementations[0].prepare.__globals__["seen"]
+    seen.clear()
+    assert timer.sample() == pytest.approx(10e-6)
+    assert len(set(seen)) == len(workload.copies) > 100
+
+
+def test_a_graph_that_is_not_used_does_not_take_the_others_workspace(card):
+    trials = session().round(order("none", "own_stream", "slow"))
+    assert [(each.status, each.notes["timer"]) for each in trials] == [
+        ("ok", "graph"),
+        ("ok", "clock"),
+        ("ok", "graph"),
+    ]
+
+
+def test_graphs_are_destroyed_only_when_no_timer_is_left(card):
+    hardware, workload, checked = checked_on_card()
+    dropped, kept = (hardware.timer(workload, replace(checked, seconds=1e-3), True) for _ in range(2))
+    del dropped
+    hardware.release()
+    assert (kept.sample(), len(card.graphs)) == (pytest.approx(10e-6), 2)
+    del kept
+    hardware.release()
+    assert not card.graphs
 
 
 def test_an_in_place_kernel_is_captured_on_fresh_arguments(card):

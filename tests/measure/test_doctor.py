@@ -3,12 +3,13 @@ import os
 import subprocess
 import sys
 
+import pynvml
 import pytest
 import torch
 
 from fusetune.measure import doctor, nvml
 from fusetune.measure.doctor import c_compiler, driver_for_ptxas, gpu_access
-from support.cuda import Card, StandInBench
+from support.cuda import UUIDS, Card, StandInBench
 
 DRIVER = nvml.Driver("570.86.10", (12, 8), 8)
 
@@ -31,7 +32,9 @@ def test_without_torch_it_says_so_and_exits_1():
 
 def test_on_a_gpu_machine_it_examines_each_card_and_the_toolchain(monkeypatch, tmp_path):
     triton = pytest.importorskip("triton")
-    Card().install(monkeypatch)
+    card = Card()
+    card.install(monkeypatch)
+    card.compute_modes[1] = pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
     (tmp_path / "file").touch()
     monkeypatch.setattr(doctor, "Bench", StandInBench)
     monkeypatch.setattr(torch.version, "cuda", "12.8")
@@ -40,6 +43,7 @@ def test_on_a_gpu_machine_it_examines_each_card_and_the_toolchain(monkeypatch, t
     found = {finding.subject: finding for finding in doctor.examine()}
     assert found["GPU"].detail == "2 found, driver 570.86.10 (CUDA 12.8)"
     assert found["cuda:0"].state == found["cuda:1"].state == "ok"
+    assert found["compute mode"].detail.startswith("cuda:1 is in exclusive-process mode")
     assert found["C compiler"].state == found["Triton cache"].state == "fail"
     needs = triton.backends.nvidia.compiler.get_ptxas(90).version
     assert found["ptxas"].state == ("ok" if needs.startswith("12.") else "fail")
@@ -58,6 +62,19 @@ def test_on_a_gpu_machine_it_examines_each_card_and_the_toolchain(monkeypatch, t
 def test_why_torch_cannot_use_the_gpus(count, cuda, driver, state, says):
     finding = gpu_access(count, cuda, None, driver)
     assert (finding.state, says in finding.detail, bool(finding.fix)) == (state, True, state != "ok")
+
+
+@pytest.mark.parametrize(
+    ("mode", "states"), [("DEFAULT", []), ("EXCLUSIVE_PROCESS", ["note"]), ("PROHIBITED", ["fail"])]
+)
+def test_a_card_that_processes_cannot_share(monkeypatch, mode, states):
+    card = Card()
+    card.install(monkeypatch)
+    card.compute_modes[1] = getattr(pynvml, f"NVML_COMPUTEMODE_{mode}")
+    found = list(doctor.compute_mode("cuda:1"))
+    assert [each.state for each in found] == states
+    assert all(f"-i GPU-{UUIDS[1]} -c DEFAULT" in each.fix for each in found)
+    assert not list(doctor.compute_mode("cuda:0")) and not card.contexts
 
 
 def test_a_driver_must_be_of_the_major_version_of_tritons_ptxas():

@@ -2,7 +2,7 @@
 
 Every call is first bound to the real function's signature, and pynvml's own wrappers run. The stand-ins keep the rules
 that matter: capture records work without doing it, sees only its own stream and forbids waiting; a fault is sticky;
-a graph's pool dies with its last graph.
+a graph's pool dies with its last graph; destroying a graph frees the cuBLAS workspace of those captured before.
 """
 
 import contextlib
@@ -33,12 +33,17 @@ class _OnCpu(TorchFunctionMode):
 
 class _Graph:
     def __init__(self):
-        self.work, self.pool_id = [], None
+        self.work, self.pool_id, self.workspace, self.card = [], None, None, card
+
+    def __del__(self):
+        self.card.workspace += self.workspace is not None
 
     def pool(self):
         return self.pool_id
 
     def replay(self):
+        if self.workspace != card.workspace:
+            card.fault = "an illegal memory access was encountered"
         for work in self.work:
             card.execute(*work)
 
@@ -66,7 +71,7 @@ class Card:
     def __init__(self):
         self.now, self.current, self.stream, self.contexts, self.allocated_on = 0.0, 0, None, set(), set()
         self.capturing, self.sync_mode, self.fault, self.graphs = None, "default", None, weakref.WeakSet()
-        self.pools, self.probe_error = 0, None
+        self.pools, self.probe_error, self.workspace, self.compute_modes = 0, None, 0, [0, 0]
         self.processes, self.mhz, self.reasons, self.nvml, self.prefix = {0: [], 1: []}, 1980, 0, True, "GPU-"
         self.after_clock_read = lambda: None
 
@@ -98,7 +103,7 @@ class Card:
         assert stream is self.stream is not None
         assert pool is None or pool in [each.pool_id for each in self.graphs], "use_count > 0 INTERNAL ASSERT FAILED"
         self.pools += pool is None
-        graph.pool_id, self.capturing = pool or (0, self.pools), graph
+        graph.pool_id, graph.workspace, self.capturing = pool or (0, self.pools), self.workspace, graph
         try:
             yield
         finally:
@@ -179,6 +184,9 @@ class Card:
             return pynvml.NVML_ERROR_INSUFFICIENT_SIZE if pids else 0
         for at, pid in enumerate(pids):
             found[at].pid = pid
+
+    def nvmlDeviceGetComputeMode(self, handle, mode):
+        mode.value = self.compute_modes[self._asked_about]
 
     def nvmlDeviceGetClockInfo(self, handle, kind, mhz):
         assert kind.value == pynvml.NVML_CLOCK_SM

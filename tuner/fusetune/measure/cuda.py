@@ -40,7 +40,10 @@ class Cuda:
         driver = nvml.driver()
         self.device, self.cache_bytes = device, card.L2_cache_size
         self.identity = Identity(describe_device(device), driver.version if driver else "", str(card.uuid), count)
-        self._graphs: weakref.WeakSet[GraphTimer] = weakref.WeakSet()
+        # Destroying a graph frees its stream's cuBLAS workspace, which the other graphs still write to. So the graphs
+        # are owned here, and go together once no timer is left to replay one.
+        self._graphs: list[Any] = []
+        self._timers: weakref.WeakSet[GraphTimer] = weakref.WeakSet()
         self._triton_works = False
 
     def _require_idle(self, device: torch.device, ours: set[int]) -> None:
@@ -70,11 +73,16 @@ class Cuda:
         torch.cuda.synchronize(self.device)
 
     def free_memory(self) -> int:
-        torch.cuda.empty_cache()
+        self.release()
         return torch.cuda.mem_get_info(self.device)[0]
 
     def release(self) -> None:
+        self._drop_unused_graphs()
         torch.cuda.empty_cache()
+
+    def _drop_unused_graphs(self) -> None:
+        if not self._timers:
+            self._graphs.clear()
 
     def healthy(self) -> bool:
         """An illegal address or a failed assertion is sticky: every later call in the process fails too."""
@@ -85,12 +93,14 @@ class Cuda:
             return False
 
     def timer(self, workload: Workload, checked: Checked, graph: bool) -> Timer:
+        self._drop_unused_graphs()  # before the next call, which then makes a workspace outside any capture
         if graph and not waits_for_device(workload, checked):
             # A round's graphs share their memory. A pool must not be named once its last graph is gone.
-            alive: Any = next(iter(self._graphs), None)
-            timer = GraphTimer(workload, checked, self._stream, alive and alive.graph.pool())
+            pool = self._graphs[0].pool() if self._graphs else None
+            self._graphs.append(torch.cuda.CUDAGraph())
+            timer = GraphTimer(workload, checked, self._graphs[-1], self._stream, pool)
             if timer.faithful:
-                self._graphs.add(timer)
+                self._timers.add(timer)
                 return Steady(timer, self._card)
         return Steady(ClockTimer(workload, checked), self._card)
 

@@ -45,6 +45,8 @@ def examine() -> Iterator[Finding]:
     yield gpu_access(len(devices) * gpus, torch.version.cuda, torch.version.hip, driver)
     archs = []
     for name in devices:
+        if gpus and driver is not None:
+            yield from compute_mode(name)
         try:
             with Bench(name) as bench:
                 archs.append(bench.device.arch)
@@ -99,6 +101,26 @@ def gpu_access(count: int, cuda: str | None, hip: str | None, driver: nvml.Drive
     if not count:
         return Finding("note", "GPU", f"{has}, but torch sees no GPU", "check CUDA_VISIBLE_DEVICES")
     return Finding("ok", "GPU", f"{count} found, {has}")
+
+
+def compute_mode(name: str) -> Iterator[Finding]:
+    """Nothing for a card that any number of processes may share."""
+    import torch
+
+    try:
+        uuid = str(torch.cuda.get_device_properties(torch.device(name)).uuid)  # this takes no context on the card
+    except Exception:  # CUDA cannot start, and the worker will say why
+        return
+    mode = nvml.Card(uuid).compute_mode()
+    fix = f"as root, nvidia-smi -i GPU-{uuid.removeprefix('GPU-')} -c DEFAULT"
+    if mode == "prohibited":
+        yield Finding("fail", "compute mode", f"{name} is in prohibited mode, so no process can use it", fix)
+    elif mode == "exclusive":
+        detail = (
+            f"{name} is in exclusive-process mode. A sweep works while it has the card to itself, "
+            "but `make gpu-check` and the benchmarks share a card between processes, and will fail"
+        )
+        yield Finding("note", "compute mode", detail, fix)
 
 
 def driver_for_ptxas(arch: str, ptxas: str, variable: str, driver: nvml.Driver) -> Finding:

@@ -35,28 +35,32 @@ def waits_for_device(workload: Workload, checked: Checked) -> bool:
 
 
 class GraphTimer:
-    """One graph holds a call on each copy of the inputs. Use it only if it is `faithful`."""
+    """Captures into `graph` a call on each copy of the inputs. Use it only if it is `faithful`.
 
-    def __init__(self, workload: Workload, checked: Checked, stream: Any, pool: Any) -> None:
-        self._workload = workload
-        self._copies = workload.copies[: math.ceil(_LONG / checked.seconds)]
+    Every config takes turns over all the copies, so that each finds the cache equally cold. Only a call so long that
+    the cache cannot matter takes one.
+    """
+
+    def __init__(self, workload: Workload, checked: Checked, graph: Any, stream: Any, pool: Any) -> None:
+        self._workload, self._graph = workload, graph
+        self._copies = workload.copies[: None if checked.seconds < _LONG else 1]
         laps = 1 if workload.kernel.mutates else math.ceil(SAMPLE / (checked.seconds * len(self._copies)))
         turns = self._copies * min(laps, MAX_CALLS // len(self._copies))
-        self._calls, self._brief = len(turns), checked.seconds < _LONG
+        self._calls, self._brief = len(turns), False
         self._start, self._end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         self.notes: dict[str, Scalar] = {"timer": "graph", "calls": self._calls}
         # An output that is freed at once would be written to the same, cached, addresses by every call.
         results: deque[Any] = deque(maxlen=workload.output_copies)
-        self.graph = torch.cuda.CUDAGraph()
         try:
-            with torch.cuda.graph(self.graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
+            with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
                 for copy in turns:
                     results.append(checked.launch(*copy.args))
         except Exception as error:
             raise Failure(NO_GRAPH, explain(error), fatal=True) from None
         self.faithful = self._reproduces(results[-1])
+        self._brief = self.faithful and checked.seconds < _LONG and self.sample() * self._calls < _LONG
         started = time.perf_counter()
-        while self.faithful and self._brief and time.perf_counter() - started < _WARM_UP:
+        while self._brief and time.perf_counter() - started < _WARM_UP:
             self.sample()
 
     def _reproduces(self, result: Any) -> bool:
@@ -68,7 +72,7 @@ class GraphTimer:
         for key, tensor in storages(result).items():
             if key not in given:
                 raw(tensor).fill_(POISON)
-        self.graph.replay()
+        self._graph.replay()
         workload.synchronize()
         right = workload.expected.objection(workload.outputs(result, last)) is None
         self._refresh()
@@ -80,9 +84,9 @@ class GraphTimer:
 
     def sample(self) -> float:
         if self._brief:
-            self.graph.replay()  # the device works on this while the host queues the rest, so it never waits between
+            self._graph.replay()  # the device works on this while the host queues the rest, so it never waits between
         self._start.record()
-        self.graph.replay()
+        self._graph.replay()
         self._end.record()
         self._end.synchronize()
         milliseconds = self._start.elapsed_time(self._end)

@@ -7,6 +7,7 @@ import pynvml
 
 _HOT = 0x08 | 0x20 | 0x40 | 0x80  # hardware slowdown, software and hardware thermal slowdown, power brake
 _POWER_CAP = 0x04
+_COMPUTE_MODES = {0: "default", 1: "exclusive", 2: "prohibited", 3: "exclusive"}  # 1 is per thread, 3 per process
 
 
 def _ask(function: str, *args: Any) -> Any:
@@ -58,6 +59,10 @@ class Card:
     def processes(self) -> set[int]:
         """Those that hold a compute context on it, by their ids on the host, which a container does not share."""
         return {process.pid for process in self._about("nvmlDeviceGetComputeRunningProcesses") or ()}
+
+    def compute_mode(self) -> str | None:
+        """Whether many processes may hold a context on it ("default"), one ("exclusive") or none ("prohibited")."""
+        return _COMPUTE_MODES.get(self._about("nvmlDeviceGetComputeMode"))
 
     def clocks(self) -> Clocks | None:
         if not (mhz := self._about("nvmlDeviceGetClockInfo", pynvml.NVML_CLOCK_SM)):
