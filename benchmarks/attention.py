@@ -51,10 +51,11 @@ UNUSUAL = [  # dv ≠ d, or causal with sq ≠ sk
 ]
 ON_A_GPU = Shape("bf16", 2, 4096, 4096, 32, 8, 128, 128, True)
 _BACKENDS = (SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.MATH)
+_MOST_SCORES = 1 << 28  # for the math backend, which holds several fp32 copies of them
 
 
 def pytorch_ways(shape: Shape) -> list[Callable[..., torch.Tensor]]:
-    """PyTorch's own choice, each backend, and for dv < d its fused backends on padded values."""
+    """PyTorch's own choice, each backend that fits in memory, and for dv < d its fused backends on padded values."""
     mask = None
     if shape.causal and shape.queries != shape.keys:
         mask = causal_lower_right(shape.queries, shape.keys)
@@ -74,7 +75,9 @@ def pytorch_ways(shape: Shape) -> list[Callable[..., torch.Tensor]]:
     def padded(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
         return plain(q, k, pad(v, (0, shape.dim - shape.value_dim)))[..., : shape.value_dim]
 
-    return [plain, *(partial(only, each) for each in _BACKENDS), *[padded] * (shape.value_dim < shape.dim)]
+    small = shape.batch * shape.heads * shape.queries * shape.keys <= _MOST_SCORES
+    backends = [each for each in _BACKENDS if small or each != SDPBackend.MATH]
+    return [plain, *(partial(only, each) for each in backends), *[padded] * (shape.value_dim < shape.dim)]
 
 
 def case(shape: Shape, backward: bool) -> Case:

@@ -18,7 +18,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-NEEDED = "torch triton numba scipy sqlalchemy alembic typer rich yaml psutil pynvml threadpoolctl pytest hypothesis"
+NEEDED = "torch triton scipy sqlalchemy alembic typer rich yaml psutil pynvml threadpoolctl pytest hypothesis"
 BENCHMARKS = ("rope", "norms", "attention", "kronecker", "launch")
 DOCTOR_SHARE, TESTS_SHARE = 0.1, 0.5  # of the time that is left
 PASSED, LATE = "passed", "OUT OF TIME"
@@ -135,6 +135,20 @@ def affordable_jobs() -> int:
     return max(min(len(os.sched_getaffinity(0)), psutil.virtual_memory().available // (3 << 30), 12), 1)
 
 
+def missing_packages() -> list[str]:
+    """Numba is needed only where the CPU is the device to check."""
+    missing = [name for name in (*NEEDED.split(), "numba") if importlib.util.find_spec(name) is None]
+    if "numba" in missing and "torch" not in missing and importlib.import_module("torch").cuda.device_count():
+        missing.remove("numba")
+    return missing
+
+
+def first_card() -> dict[str, str]:
+    """The variables that hide every GPU but the one that is checked. Whether the others are busy does not matter."""
+    name = "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in os.environ else "CUDA_VISIBLE_DEVICES"
+    return {name: os.environ.get(name, "0").partition(",")[0]}
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("results/gpu-check"))
@@ -144,7 +158,7 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, help="processes for the tests; one a core, up to 12, unless given")
     parser.add_argument("--ready", action="store_true", help="only say whether this Python has the packages")
     args = parser.parse_args()
-    if missing := [name for name in NEEDED.split() if importlib.util.find_spec(name) is None]:
+    if missing := missing_packages():
         print(f"{sys.executable} lacks {', '.join(missing)}")
     if missing or args.ready:
         return 2 if missing else 0
@@ -162,7 +176,8 @@ def main() -> int:
         return time.monotonic() + share * (end - time.monotonic())
 
     try:
-        run_alone(report, "doctor", Step(["-m", "fusetune", "doctor"], args.out / "doctor.log"), after(DOCTOR_SHARE))
+        doctor = Step(["-m", "fusetune", "doctor"], args.out / "doctor.log", **first_card())
+        run_alone(report, "doctor", doctor, after(DOCTOR_SHARE))
         run_tests(report, args, benchmarks, after(TESTS_SHARE))
         for done, name in enumerate(benchmarks):
             left = len([later for later in benchmarks[done:] if later != "launch"])

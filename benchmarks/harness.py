@@ -132,7 +132,9 @@ def run_cases(title: str, cases: Sequence[Case], args: argparse.Namespace, trial
     if args.rehearse:
         rehearse(cases, args, trials)
         raise SystemExit
-    table = tune(_problems(cases), args, trials)
+    problems = _problems(cases)
+    torch.cuda.empty_cache()  # `tune run` is another process, and needs the memory that this one has cached
+    table = tune(problems, args, trials)
     names = list(dict.fromkeys(name for case in cases for name in ("default", *case.peers, *case.limits)))
     print(f"\n## {title}\n\n{describe_device(DEVICE)}, torch {torch.__version__}. Ratios are their time over ours.\n")
     heading("case", "tuned, µs", *names)

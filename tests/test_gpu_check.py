@@ -33,6 +33,37 @@ def test_only_running_out_of_time_is_forgiven(tmp_path, lines, ending, outcome):
     assert ("the last words" in failures) == ending.startswith("FAILED")
 
 
+@pytest.mark.parametrize(("cards", "missing"), [(0, ["numba"]), (1, [])])
+def test_numba_is_needed_only_without_a_gpu(monkeypatch, cards, missing):
+    monkeypatch.setitem(sys.modules, "numba", None)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: cards)
+    assert [name for name in CHECK["missing_packages"]() if name != "triton"] == missing
+
+
+@pytest.mark.parametrize(
+    ("given", "shown"),
+    [
+        ({}, {"CUDA_VISIBLE_DEVICES": "0"}),
+        ({"CUDA_VISIBLE_DEVICES": "5,2"}, {"CUDA_VISIBLE_DEVICES": "5"}),
+        ({"CUDA_VISIBLE_DEVICES": ""}, {"CUDA_VISIBLE_DEVICES": ""}),
+        ({"HIP_VISIBLE_DEVICES": "3,4"}, {"HIP_VISIBLE_DEVICES": "3"}),
+    ],
+)
+def test_doctor_is_shown_only_the_card_that_is_checked(monkeypatch, given, shown):
+    monkeypatch.setattr("os.environ", given)
+    assert CHECK["first_card"]() == shown
+
+
+def test_the_attention_benchmark_skips_the_math_backend_where_it_takes_gigabytes(monkeypatch):
+    monkeypatch.syspath_prepend(SCRIPT.parent)
+    benchmark = runpy.run_path(str(SCRIPT.with_name("attention.py")))
+
+    def tried(shape):
+        return {way.args[0].name for way in benchmark["pytorch_ways"](shape) if hasattr(way, "args")}
+
+    assert tried(benchmark["ORDINARY"][0]) - tried(benchmark["ON_A_GPU"]) == {"MATH"}
+
+
 def test_a_stopped_run_keeps_its_report_and_leaves_no_process(tmp_path):
     run = subprocess.Popen([sys.executable, SCRIPT, f"--out={tmp_path}", "--jobs=1"], stdout=subprocess.PIPE, text=True)
     assert run.stdout.readline().startswith("doctor: ")
