@@ -1,32 +1,91 @@
 """Which of a table's entries answers a problem. Pure, so that every rank picks the same config."""
 
+import heapq
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
+from functools import cached_property
+from operator import add
+from typing import Any
 
-from fusetune_core.table import Entry, Table
+from fusetune_core.table import Ban, Entry, Table
 from fusetune_core.words import Config, Device, Problem
 
 MAX_DISTANCE = 4.0  # doublings, summed over the sizes
+
+
+def _doublings(x: float, y: float) -> float:
+    return 0.0 if x == y else math.log2(x / y if x > y else y / x) if x and y else math.inf
 
 
 def distance(a: Problem, b: Problem) -> float:
     """Doublings between two problems, summed over their sizes. Infinite if they differ in anything else."""
     if a.family != b.family:
         return math.inf
-    pairs = [(x, y) for (_, x), (_, y) in zip(a.sizes, b.sizes, strict=True) if x != y]
-    return sum(math.log2(max(x, y) / min(x, y)) if x and y else math.inf for x, y in pairs)
+    return sum(_doublings(x, y) for (_, x), (_, y) in zip(a.sizes, b.sizes, strict=True))
+
+
+def _axis_names(problem: Problem) -> frozenset[str]:
+    return frozenset(name for name, _ in problem.sizes + problem.options)
+
+
+def _only(problem: Problem, names: Collection[str]) -> Problem:
+    sizes, options = (tuple(pair for pair in pairs if pair[0] in names) for pairs in (problem.sizes, problem.options))
+    return replace(problem, sizes=sizes, options=options)
+
+
+def distance_to(problem: Problem, stored: Problem) -> float:
+    """`distance` over the axes that `stored` has: it may be from before the kernel gained the others. 0 is exact."""
+    return 0.0 if problem == stored else distance(_only(problem, _axis_names(stored)), stored)
+
+
+class _Family:
+    """Entries that differ only in their sizes, in the table's order."""
+
+    def __init__(self) -> None:
+        self.by_sizes: dict[object, Entry] = {}
+
+    @cached_property
+    def _columns(self) -> tuple[list[Entry], list[tuple[list[Any], set[Any]]]]:
+        entries = list(self.by_sizes.values())
+        columns = [[entry.problem.sizes[i][1] for entry in entries] for i in range(len(entries[0].problem.sizes))]
+        return entries, [(column, set(column)) for column in columns]
+
+    def nearest(self, problem: Problem) -> Iterator[Entry]:
+        """The entries within MAX_DISTANCE, the nearest first."""
+        entries, columns = self._columns
+        totals = [0.0] * len(entries)
+        for (_, size), (column, values) in zip(problem.sizes, columns, strict=True):
+            if values != {size}:
+                apart = {value: _doublings(size, value) for value in values}
+                totals = list(map(add, totals, map(apart.__getitem__, column)))
+        if (least := min(totals)) <= MAX_DISTANCE:
+            yield entries[totals.index(least)]  # usually the answer, so the rest need no ranking
+            near = [(total, i) for i, total in enumerate(totals) if total <= MAX_DISTANCE]
+            heapq.heapify(near)
+            while near:
+                yield entries[heapq.heappop(near)[1]]
 
 
 class Index:
     """One device's part of a table, arranged for lookup."""
 
     def __init__(self, table: Table, device: Device) -> None:
-        self._families: dict[object, list[Entry]] = defaultdict(list)
-        for entry in table.entries:
-            if entry.device == device:
-                self._families[entry.problem.family].append(entry)
-        self._bans = [ban for ban in table.bans if ban.device in (None, device)]
+        self._families: dict[object, _Family] = defaultdict(_Family)
+        for entry in table.by_device.get(device, ()):
+            self._families[entry.problem.family].by_sizes[entry.problem.sizes] = entry
+        axes = defaultdict(set)
+        for family in self._families.values():
+            problem = next(iter(family.by_sizes.values())).problem
+            axes[problem.kernel].add(_axis_names(problem))
+        self._axes = {
+            kernel: sorted(sets, key=lambda names: (-len(names), sorted(names))) for kernel, sets in axes.items()
+        }
+        self._bans: dict[tuple[str, Config], list[Ban]] = defaultdict(list)
+        for ban in table.bans:
+            if ban.device in (None, device):
+                self._bans[ban.kernel, ban.config].append(ban)
 
     def __bool__(self) -> bool:
         return bool(self._families)
@@ -35,22 +94,39 @@ class Index:
         self, problem: Problem, valid: Callable[[Config], bool] = lambda _: True, *, repeatable_only: bool = False
     ) -> Entry | None:
         """The exact entry, else the nearest usable one within MAX_DISTANCE, else None for the default."""
-        family = self._families.get(problem.family, ())
-        ranked = sorted((distance(problem, entry.problem), entry.problem.key, i) for i, entry in enumerate(family))
-        for apart, _, i in ranked:
-            entry = family[i]
-            if apart > MAX_DISTANCE:
-                break
-            if repeatable_only and not entry.repeatable:
+        invalid = set()
+        for entry, borrowed in self._candidates(problem):
+            if entry.config in invalid or (repeatable_only and not entry.repeatable):
                 continue
-            if not self.banned(problem, entry.config, borrowed=entry.problem != problem) and valid(entry.config):
+            if not self.banned(problem, entry.config, borrowed=borrowed) and valid(entry.config):
                 return entry
+            invalid.add(entry.config)
         return None
+
+    def _candidates(self, problem: Problem) -> Iterator[tuple[Entry, bool]]:
+        """Exact entries, then those of other sizes. Of each, the ones that name more of the problem's axes go first."""
+        found = []
+        for named in self._names_for(problem):
+            if family := self._families.get(named.family):
+                found.append((family, named))
+                if entry := family.by_sizes.get(named.sizes):
+                    yield entry, False
+        for family, named in found:
+            for entry in family.nearest(named):
+                yield entry, True
+
+    def _names_for(self, problem: Problem) -> Iterator[Problem]:
+        """The problem, and then what it was called before its kernel gained an axis."""
+        yield problem
+        own = _axis_names(problem)
+        yield from (_only(problem, names) for names in self._axes.get(problem.kernel, ()) if names < own)
 
     def banned(self, problem: Problem, config: Config, *, borrowed: bool = False) -> bool:
         """A ban on one problem also stops the config from being lent to any other size of that problem."""
-        return any(
-            (ban.kernel, ban.config) == (problem.kernel, config)
-            and (ban.problem is None or ban.problem == problem or (borrowed and ban.problem.family == problem.family))
-            for ban in self._bans
-        )
+        for ban in self._bans.get((problem.kernel, config), ()):
+            if ban.problem is None:
+                return True
+            named = _only(problem, _axis_names(ban.problem))
+            if named == ban.problem or (borrowed and named.family == ban.problem.family):
+                return True
+        return False

@@ -1,12 +1,13 @@
 """The table that jobs load: sorted JSON, one entry a line, with a format number and a content hash."""
 
 import hashlib
-import json
+import io
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 from operator import attrgetter
 from typing import Any, Self
 
@@ -18,7 +19,7 @@ FORMAT = 1
 MAX_BYTES = 256 * 2**20
 
 
-def _measured(value: Any) -> float | None:
+def measured(value: Any) -> float | None:
     if value is not None and (
         isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf
     ):
@@ -47,8 +48,8 @@ class Entry:
             Environment.from_json(data["environment"]),
             Config.from_json(data["config"]),
             bool(data["repeatable"]),
-            _measured(data["time_us"]),
-            _measured(data["speedup"]),
+            measured(data["time_us"]),
+            measured(data["speedup"]),
             bool(data["pinned"]),
         )
 
@@ -114,10 +115,19 @@ class Table:
             raise ValueError("two entries are for the same problem and device")
 
     @cached_property
-    def _body(self) -> str:
+    def by_device(self) -> Mapping[Device, Sequence[Entry]]:
+        return {device: list(entries) for device, entries in groupby(self.entries, attrgetter("device"))}
+
+    @property
+    def opening(self) -> str:
+        """The hashed text that comes before the first entry."""
         bans = ",".join(f"\n{canonical(ban.to_json())}" for ban in self.bans)
+        return f'"bans":[{bans}\n],\n"entries":['
+
+    @cached_property
+    def _body(self) -> str:
         entries = "\n" * bool(self.entries) + ",\n".join([entry.line for entry in self.entries])
-        return f'"bans":[{bans}\n],\n"entries":[{entries}\n]'
+        return f"{self.opening}{entries}\n]"
 
     @cached_property
     def sha256(self) -> str:
@@ -131,42 +141,25 @@ class Table:
         write_atomically(path, self.dumps().encode())
 
     @classmethod
-    def read(cls, path: str | os.PathLike[str]) -> Self:
+    def read(cls, path: str | os.PathLike[str]) -> "Table":
         try:
             with open(os.path.expanduser(path), "rb") as file:
-                raw = file.read(MAX_BYTES + 1)
+                if not file.seekable():
+                    return cls.loads(file.read(MAX_BYTES + 1), str(path))
+                return _load(file, str(path))
         except OSError as error:
             raise TableError(f"cannot read the table {path}: {error.strerror}") from None
-        return cls.loads(raw, str(path))
 
     @classmethod
-    def loads(cls, raw: bytes | str, name: str = "the table") -> Self:
-        data = _document(raw, name)
-        try:
-            table = cls(map(Entry.from_json, data["entries"]), map(Ban.from_json, data["bans"]))
-        except KeyError as error:
-            raise TableError(f"{name} is damaged: the field {error} is missing") from None
-        except (TypeError, ValueError, OverflowError) as error:
-            raise TableError(f"{name} is damaged: {error}") from None
-        if table.sha256 != data.get("sha256"):
-            raise TableError(
-                f"{name} does not match its own hash, so it was edited or damaged. "
-                "Export it again; `tune pin` changes a choice"
-            )
-        return table
+    def loads(cls, raw: bytes | str, name: str = "the table") -> "Table":
+        data = raw.encode(errors="replace") if isinstance(raw, str) else raw
+        return _load(io.BufferedReader(io.BytesIO(data)), name)  # type: ignore[arg-type]
 
 
-def _document(raw: bytes | str, name: str) -> dict[str, Any]:
-    if len(raw) > MAX_BYTES:
+def _load(file: io.BufferedReader, name: str) -> Table:
+    from fusetune_core.table_reader import read_table  # it builds the classes above
+
+    if file.seek(0, os.SEEK_END) > MAX_BYTES:
         raise TableError(f"{name} is larger than a table may be ({MAX_BYTES >> 20} MiB)")
-    try:
-        data = json.loads(raw.removeprefix("\ufeff") if isinstance(raw, str) else raw)
-    except json.JSONDecodeError as error:
-        raise TableError(f"{name} is truncated or is not JSON (line {error.lineno}: {error.msg})") from None
-    except (ValueError, RecursionError):
-        raise TableError(f"{name} is not a fusetune table: it is not JSON text, or is nested too deeply") from None
-    if not isinstance(data, dict) or not isinstance(data.get("format"), int) or data["format"] < 1:
-        raise TableError(f"{name} is not a fusetune table: it has no format number. `tune export` writes one")
-    if data["format"] > FORMAT:
-        raise TableError(f"{name} has format {data['format']} and this fusetune reads up to {FORMAT}: upgrade fusetune")
-    return data
+    file.seek(0)
+    return read_table(file, name)

@@ -84,7 +84,7 @@ class Problem:
     @property
     def family(self) -> tuple[object, ...]:
         """Equal for problems that differ only in their sizes."""
-        return self.kernel, self.pass_, self.dtype, tuple(name for name, _ in self.sizes), self.options
+        return self.kernel, self.pass_, self.dtype, tuple([name for name, _ in self.sizes]), self.options
 
     def __getitem__(self, axis: str) -> Any:
         return self.axes[axis]

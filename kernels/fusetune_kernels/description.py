@@ -1,10 +1,9 @@
 """How a kernel describes itself. This is all that the tuner and the runtime know about any kernel."""
 
-import hashlib
 import importlib.metadata
 import importlib.util
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from fusetune_core.axes import Axis
 from fusetune_core.errors import InputError, unknown
 from fusetune_core.space import Space
 from fusetune_core.words import TORCH, Config, Device, Environment, Params, Problem
+from fusetune_kernels.fingerprint import fingerprint, hash_bytes
 
 Launch = Callable[..., Any]
 Sweep = Mapping[str, Sequence[Any]]  # axis name to values; every combination is a point
@@ -36,6 +36,7 @@ class Implementation:
     default: Callable[[Problem, Device], Params] = lambda problem, device: {}
     devices: tuple[str, ...] | None = None  # torch device types; None for all
     compiler: str | None = None  # the package that it needs, whose version is part of the environment
+    sources: tuple[Path, ...] = ()  # files that only the devices where it runs depend on
 
     def runs_on(self, device: Device) -> bool:
         here = self.devices is None or device.kind in self.devices
@@ -52,7 +53,7 @@ class Kernel:
     reference(problem, *args): the outputs in plain PyTorch. It is also called with floating tensors widened to fp64.
     implementations: the first that can run a problem gives its default config.
     bytes, flops: the least that one call must move and compute.
-    sources: the files whose content decides whether stored timings are stale.
+    sources: the files whose code, on every device, decides whether stored timings are stale.
     normalize(point): collapses axes that the pass cannot see, and raises InputError for an impossible point.
     compare(actual, expected): replaces the usual check. It is given each output and the reference's in the problem's
         own dtype, and raises AssertionError.
@@ -133,21 +134,31 @@ class Kernel:
         return self.implementation(config.implementation).prepare(problem, config.params, *args)
 
     def environment(self, device: Device) -> Environment:
-        compilers = sorted({each.compiler for each in self.implementations if each.compiler and each.runs_on(device)})
-        versions = ", ".join(f"{name} {_version(name)}" for name in compilers)
-        return Environment(self._source_hash, str(torch.__version__), versions)
+        """The software behind this device's timings. Other devices' implementations are no part of it."""
+        if device.kind not in self._environments:
+            here = [each for each in self.implementations if each.runs_on(device)]
+            files = [*self.sources, *(path for each in here for path in each.sources)]
+            source = fingerprint(files, [self.make_inputs, *(each.default for each in here)])
+            compilers = sorted({each.compiler for each in here if each.compiler})
+            versions = ", ".join(f"{name} {_version(name)}" for name in compilers)
+            self._environments[device.kind] = Environment(source, str(torch.__version__), versions)
+        return self._environments[device.kind]
+
+    def changes_since(self, stored: Environment, device: Device) -> str:
+        """Why a result from `stored` is stale; empty if it is not."""
+        current = self.environment(device)
+        if stored.source != current.source and stored.source == self._text_hash:
+            stored = replace(stored, source=current.source)
+        return stored.changes(current)
 
     @cached_property
-    def _source_hash(self) -> str:
-        return hash_sources(self.sources)
+    def _environments(self) -> dict[str, Environment]:
+        return {}
 
-
-def hash_sources(paths: Sequence[Path]) -> str:
-    """A short hash of the files' text, the same wherever they are installed and whatever their line endings."""
-    digest = hashlib.sha256()
-    for path in paths:
-        digest.update(path.read_bytes().replace(b"\r\n", b"\n"))
-    return digest.hexdigest()[:12]
+    @cached_property
+    def _text_hash(self) -> str:
+        """What the first tables hold as the source: a hash of the files, comments and all."""
+        return hash_bytes(self.sources)
 
 
 @cache

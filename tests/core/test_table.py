@@ -2,6 +2,7 @@
 
 import json
 import os
+import tracemalloc
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,7 +12,8 @@ from hypothesis import strategies as st
 
 from fusetune_core.axes import DTYPE, Axis
 from fusetune_core.errors import InputError, TableError
-from fusetune_core.lookup import Index
+from fusetune_core.jsonstream import MAX_VALUE
+from fusetune_core.lookup import MAX_DISTANCE, Index, distance, distance_to
 from fusetune_core.shapes import read_shapes, shape_line
 from fusetune_core.table import Ban, Entry, Table
 from fusetune_core.words import Config, Device, Environment, Problem, canonical
@@ -151,3 +153,65 @@ def test_an_edited_recording_is_read_or_refused_but_never_miscounted(tmp_path):
         path.write_text(edited + line)
         with pytest.raises(InputError, match=f"line 1: .*{message}"):
             read_shapes(path)
+
+
+SIZES = st.tuples(st.sampled_from([0, 1, 2, 3, 8, 24, 64, 100]), st.sampled_from([0.25, 0.5, 1, 4]))
+
+
+@given(st.sets(SIZES, min_size=1), SIZES, st.integers(0, 3))
+def test_lookup_equals_ranking_every_entry(held, wanted, refused):
+    def of(sizes):
+        return Problem.of("k", "forward", "bf16", dict(zip("ab", sizes, strict=True)))
+
+    table = Table(entry(1, problem=of(sizes), config=config(i % 4)) for i, sizes in enumerate(sorted(held)))
+    usable = [each for each in table.entries if each.config != config(refused)]
+    ranked = sorted(usable, key=lambda each: (distance(of(wanted), each.problem), each.problem.key))
+    expected = next((each for each in ranked if distance(of(wanted), each.problem) <= MAX_DISTANCE), None)
+    assert Index(table, DEVICE).find(of(wanted), lambda each: each != config(refused)) == expected
+
+
+@pytest.mark.parametrize(("sizes", "options"), [({}, {"training": True}), ({"window": 7}, {})])
+def test_entries_and_bans_still_match_after_the_kernel_gains_an_axis(sizes, options):
+    def gained(n):
+        return Problem.of("k", "forward", "bf16", {"n": n, **sizes}, {"layout": "none", **options})
+
+    index = Index(TABLE, DEVICE)
+    assert [distance_to(gained(n), index.find(gained(n)).problem) for n in (64, 128)] == [0, 1]
+    assert Index(Table(TABLE.entries, [Ban("k", config(64), problem(64))]), DEVICE).banned(gained(64), config(64))
+    own = entry(64, problem=gained(64), config=config(5))
+    assert Index(Table([*TABLE.entries, own]), DEVICE).find(gained(64)) == own
+    assert Index(Table([own]), DEVICE).find(problem(64)) is None
+
+
+@given(st.text(max_size=6), st.lists(st.text(min_size=1, max_size=4), max_size=3), st.floats(1e-9, 1e20))
+def test_any_names_survive_writing_and_reading(text, names, figure):
+    odd = Problem.of(text, "forward", text, dict.fromkeys(names, 0.5), {text: text})
+    table = Table([entry(1, problem=odd, config=Config.of(text, {text: text}), speedup=figure), entry(2)])
+    loaded = Table.loads(table.dumps())
+    assert (loaded.entries, loaded.sha256, loaded.dumps()) == (table.entries, table.sha256, table.dumps())
+
+
+def test_a_table_larger_than_the_readers_window_in_any_order():
+    table = Table(entry(n) for n in range(1, 8000))
+    data = json.loads(table.dumps())
+    for text in (table.dumps(), json.dumps({**data, "entries": data["entries"][::-1]}, sort_keys=True)):
+        assert len(text) > 2 * MAX_VALUE
+        assert Table.loads(text).entries == table.entries
+    with pytest.raises(TableError, match="line 8004"):
+        Table.loads(table.dumps()[:-4])
+
+
+@pytest.mark.parametrize(
+    ("start", "item"),
+    [("", "[],"), ('{"x":', "0,"), ('{"entries":', "[],"), ('{"entries":[', "{},"), ('{"bans":', "{},")],
+)
+def test_a_flood_of_values_is_refused_without_being_held(tmp_path, start, item):
+    path = tmp_path / "flood"
+    path.write_text(f"{start}[{item * 4_000_000}0]")
+    for read, message in ((Table.read, "at most|an object|is missing"), (read_shapes, "at most")):
+        tracemalloc.start()
+        with pytest.raises(InputError, match=message):
+            read(path)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert peak < 80e6  # parsing it all takes about 300 MB

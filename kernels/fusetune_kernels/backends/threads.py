@@ -33,7 +33,7 @@ from numba import types
 
 from fusetune_kernels.backends.folders import BACKENDS
 from fusetune_kernels.backends.pointers import I64, emit, native
-from fusetune_kernels.description import hash_sources
+from fusetune_kernels.fingerprint import hash_bytes
 
 # For the functions that a task calls. Arithmetic never raises, and nothing is reference-counted.
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
@@ -115,7 +115,7 @@ def _named_by_content(work: Any) -> Any:
 @cache
 def _sources_beside(module: str) -> str:
     folder = Path(sys.modules[module].__file__ or "").parent
-    return hash_sources([*sorted(folder.glob("cpu*.py")), *sorted(BACKENDS.glob("*.py"))])
+    return hash_bytes([*sorted(folder.glob("cpu*.py")), *sorted(BACKENDS.glob("*.py"))])
 
 
 class Task:

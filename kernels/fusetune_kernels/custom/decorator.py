@@ -13,7 +13,7 @@ import torch
 from fusetune_core.axes import Axis
 from fusetune_core.errors import InputError, unknown
 from fusetune_core.space import Space
-from fusetune_core.words import TORCH, Params, Problem, Scalar
+from fusetune_core.words import TORCH, Device, Params, Problem, Scalar
 from fusetune_kernels.custom.configs import Configs
 from fusetune_kernels.custom.problems import Key, Problems, torch_dtype
 from fusetune_kernels.custom.tuned import Tuned
@@ -87,14 +87,11 @@ def autotune(
             tensors = (*given, *(outputs if isinstance(outputs, tuple | list) else (outputs,)))
             return sum(tensor.nbytes for tensor in tensors if isinstance(tensor, torch.Tensor))
 
-        def default_params(*_: Any) -> Params:
-            return listed.default.params
-
         own = Implementation(
             listed.default.implementation,
             functools.partial(tuned.prepare, call or tuned),
             lambda problem, device: listed.space,
-            default_params,
+            functools.partial(_constant, listed.default.params),
             devices=("cuda",) if triton else None,
             compiler="triton" if triton else "numba" if hasattr(fn, "py_func") else None,
         )
@@ -118,6 +115,10 @@ def autotune(
         return tuned
 
     return decorate
+
+
+def _constant(params: Params, problem: Problem, device: Device) -> Params:
+    return params
 
 
 def _plain_function(fn: Any) -> Any:

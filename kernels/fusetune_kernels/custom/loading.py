@@ -126,6 +126,7 @@ def _guarded(kernel: Kernel, file: Path) -> Kernel:
     """The same kernel, whose descriptive functions report mistakes. A failed launch is a trial's result instead."""
 
     def guard(function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function, updated=())
         def guarded(*args: Any) -> Any:
             try:
                 return function(*args)
@@ -149,7 +150,7 @@ def _guarded(kernel: Kernel, file: Path) -> Kernel:
         names = ("make_inputs", "reference", "bytes", "flops", "normalize", "from_model")
         functions: dict[str, Any] = {name: guard(getattr(kernel, name)) for name in names}
         sources = tuple(map(Path, kernel.sources)) or (file,)
-        for source in sources:
-            source.stat()
+        for source in (*sources, *(path for each in kernel.implementations for path in each.sources)):
+            Path(source).stat()
         implementations = tuple(map(implementation, kernel.implementations))
         return replace(kernel, implementations=implementations, sources=sources, **functions)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from fusetune_core.lookup import distance_to
 from fusetune_core.words import Config, Device, Problem
 from fusetune_kernels.description import Kernel, Launch
 from fusetune_kernels.runtime import tables
@@ -91,13 +92,13 @@ def choices(kernel: Kernel, problem: Problem, device: Device) -> list[Call]:
     entry = index.find(problem, lambda c: kernel.accepts(problem, device, c), repeatable_only=_deterministic())
     if entry is None:
         return defaults
-    if changes := entry.environment.changes(kernel.environment(device)):
+    if changes := kernel.changes_since(entry.environment, device):
         warn_once(
             (kernel.name, entry.environment),
             f"{loaded.name} was tuned for {kernel.name} in another environment ({changes}). "
             "Its configs are used where they are still valid; `tune run` refreshes them",
         )
-    chosen = Call(problem, entry.config, "exact" if entry.problem == problem else "nearest", device)
+    chosen = Call(problem, entry.config, "nearest" if distance_to(problem, entry.problem) else "exact", device)
     return [chosen, *(call for call in defaults if call.config != entry.config)]
 
 

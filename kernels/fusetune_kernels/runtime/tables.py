@@ -13,18 +13,18 @@ from fusetune_kernels.runtime.notices import forget_warnings, warn_once
 
 
 class Loaded:
-    """A table, indexed for each device as that device is first met."""
+    """A table, indexed for each device that it holds."""
 
     def __init__(self, table: Table, name: str) -> None:
         self.table, self.name = table, name
-        self._indexes: dict[Device, Index] = {}
+        self._indexes = {device: Index(table, device) for device in table.by_device}
 
     def index(self, device: Device) -> Index:
         if device not in self._indexes:
             self._indexes[device] = Index(self.table, device)
         index = self._indexes[device]
         if not index and device.kind != "meta":
-            held = ", ".join(sorted({str(entry.device) for entry in self.table.entries})) or "no entries"
+            held = ", ".join(sorted(map(str, self.table.by_device))) or "no entries"
             warn_once(device, f"{self.name} has nothing for {device}, so the defaults apply. It holds: {held}")
         return index
 
