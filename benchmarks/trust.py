@@ -1,6 +1,7 @@
 """Can a sweep's verdict be trusted? Each row comes from real sweeps on this machine's CPU.
 
 python benchmarks/trust.py              about five minutes on a quiet machine
+python benchmarks/trust.py --only busy quiet overhead --against CHECKOUT     noise, in about three more
 python benchmarks/trust.py --smoke      only shows that it runs; its figures mean nothing
 """
 
@@ -133,7 +134,7 @@ def recovery(folder: Path, points: Sequence[dict], trials: int) -> Iterator[Row]
     """RoPE under another name, so that its source hash can change. The edit leaves its speed as it was."""
     source, db = folder / "rope_copy.py", folder / "recovery.db"
     reference, passes = f"{source}:copy", []
-    for text in (ROPE_COPY, ROPE_COPY + "# edited\n"):
+    for text in (ROPE_COPY, ROPE_COPY + "EDITED = True\n"):
         source.write_text(text)
         with Bench("cpu") as bench:
             problems = [find_kernel(reference).problem(point) for point in points]
@@ -175,8 +176,13 @@ def rope_points(lengths: Sequence[int], layouts: Sequence[str]) -> list[dict]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--smoke", action="store_true")
-    parser.add_argument("--only", nargs="+", choices=("identical", "gain", "recovery", "regret"))
+    parser.add_argument(
+        "--only", nargs="+", choices=("identical", "gain", "recovery", "regret", "busy", "quiet", "overhead")
+    )
+    parser.add_argument("--against", type=Path, metavar="CHECKOUT", help="the release that `overhead` compares with")
     options = parser.parse_args()
+    import trust_busy  # a worker loads this file for its kernel, perhaps without this folder on its path
+
     smoke, trials = options.smoke, 5 if options.smoke else DEFAULT_TRIALS
     changed = rope_points([8], ["none"]) if smoke else rope_points([64, 512], ["none", "2-3"])
     ladder = rope_points([8, 16], ["none"]) if smoke else rope_points([4, 16, 64, 128, 256, 512, 1024], ["none", "0-1"])
@@ -186,6 +192,9 @@ def main() -> None:
             "gain": true_gain(bench, Path(name), 1 if smoke else 30),
             "recovery": recovery(Path(name), changed, trials),
             "regret": leave_one_out(bench, Path(name), ladder, trials),
+            "busy": trust_busy.busy(bench, smoke),
+            "quiet": trust_busy.quiet(bench, smoke),
+            "overhead": trust_busy.overhead(options.against, smoke),
         }
         print(f"On {bench.device}:\n\n| case | target | result |\n|---|---|---|")
         for row in itertools.chain.from_iterable(cases[case] for case in options.only or cases):

@@ -3,7 +3,15 @@ import tempfile
 import pytest
 
 from fusetune.measure import Bench
+from support import quiet
 from support.sweeps import Folder
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quiet():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Bench, "_SESSION", quiet.SESSION)
+        yield
 
 
 @pytest.fixture

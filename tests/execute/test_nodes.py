@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from fusetune_core.records import NOISY
 from support.ray_cluster import LOCAL, two_nodes
 from support.server import Server
 from support.sweeps import TOY, finish, steps
@@ -47,7 +48,10 @@ def test_a_ray_sweep_outlives_a_node(folder):
     assert "Going on without device 0 of node" in err
     assert [problem["state"] for problem in json.loads(out)["problems"]] == ["tuned"] * 3
     stored = folder.stored()
-    assert all(steps(trials) == list(range(7)) for _, trials, _ in stored)
+    assert all(set(steps(trials)) == set(range(7)) for _, trials, _ in stored)
+    # Ray's workers see the other tests' load, and only a noisy trial is ever repeated.
+    quiet = [steps(trial for trial in trials if NOISY not in trial.notes) for _, trials, _ in stored]
+    assert all(len(each) == len(set(each)) for each in quiet)
     assert len({trial.run_id for _, trials, _ in stored for trial in trials}) == 2
     # Either node may have held a round before the kill took effect, but no round mixes the two.
     for _, _, rounds in stored:

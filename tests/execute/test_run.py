@@ -54,7 +54,7 @@ def test_a_changed_source_recovers_with_a_fifth_of_the_trials_and_going_back_nee
     command, source = ("run", "specs/toy.yaml", "-o", "t.json"), (folder.path / "toy.py").read_text()
     folder.tune(*command)
     before = (folder.path / "t.json").read_bytes()
-    (folder.path / "toy.py").write_text(source + "# edited\n")
+    (folder.path / "toy.py").write_text(source + "EDITED = True\n")
     assert "toy are stale (source changed from" in folder.tune(*command)[1]
     assert sorted(len(set(steps(trials))) for _, trials, _ in folder.stored()) == [3, 15]
     assert (folder.path / "t.json").read_bytes() != before

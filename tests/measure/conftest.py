@@ -3,6 +3,17 @@ import tempfile
 
 import pytest
 
+from fusetune.measure import Bench, contention
+from support import quiet
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quiet():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Bench, "_SESSION", quiet.SESSION)
+        patch.setattr(contention, "PROC", quiet.NOWHERE)
+        yield
+
 
 @pytest.fixture(scope="module", autouse=True)
 def scratch(tmp_path_factory):

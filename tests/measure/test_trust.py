@@ -230,7 +230,7 @@ def test_interpreted_and_edited_kernels_are_never_timed(tmp_path, monkeypatch):
         assert bench.trial(f"{edited}:double", PROBLEM, config("none"), "run").status == "ok"
         with pytest.raises(ProblemError, match="interpreter"):
             bench.trial(f"{interpreted}:double", PROBLEM, config("none"), "run")
-        edited.write_text(text + "# edited\n")
+        edited.write_text(text + "EDITED = True\n")
         bench._worker.close()
         with pytest.raises(ProblemError, match="edited during the sweep"):
             bench.trial(f"{edited}:double", PROBLEM, config("none"), "run")

@@ -11,6 +11,9 @@ from pathlib import Path
 from fusetune.store import open_store
 
 TOY = "toy.py:toy"
+_QUIETLY = (
+    f"import sys; sys.path.append({str(Path(__file__).parents[1])!r}); import support.quiet; support.quiet.main()"
+)
 
 
 class Folder:
@@ -19,10 +22,10 @@ class Folder:
         self.reference = str(path / TOY)
         shutil.copy(Path(__file__).with_name("toy_kernel.py"), path / "toy.py")
 
-    def start(self, *args, **variables):
-        """Its own TMPDIR keeps it from queueing for the CPU behind other tests."""
+    def start(self, *args, quiet=True, **variables):
+        """Its own TMPDIR keeps it from queueing for the CPU behind other tests. `quiet` hides their load."""
         process = subprocess.Popen(
-            [sys.executable, "-m", "fusetune", *map(str, args)],
+            [sys.executable, *(("-c", _QUIETLY) if quiet else ("-m", "fusetune")), *map(str, args)],
             cwd=self.path,
             env={**os.environ, "TMPDIR": str(self.path), **variables},
             stdout=subprocess.PIPE,

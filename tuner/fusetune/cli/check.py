@@ -30,7 +30,7 @@ def check(
     """Time a table's entries again. Exits with 1 only for a regression beyond the noise. It stores nothing."""
     table = Table.read(path)
 
-    from fusetune.cli.sweep_view import print_problems
+    from fusetune.cli.problems import print_problems
     from fusetune.execute.recheck import Finding, recheck
     from fusetune.measure import Bench, visible_devices
     from fusetune.plan.grids import locate
@@ -72,5 +72,7 @@ def check(
             columns = (">in the table", ">now", ">vs default", "verdict")
             print_problems(f"{name} on {bench.device}", [finding.entry.problem for finding in own], columns, rows)
         say(", ".join(f"{count:,} {verdict}" for verdict, count in sorted(verdicts.items())) + ".")
+    if verdicts["noisy"]:
+        say(f"The machine is busy, so this cannot tell for {verdicts['noisy']:,} of {len(findings):,}.", err=True)
     if verdicts["regressed"]:
         raise typer.Exit(1)

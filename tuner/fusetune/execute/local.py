@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager
@@ -17,7 +18,7 @@ from fusetune.measure.bench import TIMEOUT
 from fusetune.plan import Job
 from fusetune.plan.grids import locate
 from fusetune.store import open_store
-from fusetune_core.errors import FusetuneError
+from fusetune_core.errors import FusetuneError, FusetuneWarning
 from fusetune_core.words import Problem
 
 M = TypeVar("M", bound=Measurer)
@@ -31,7 +32,10 @@ def tune_problems(
     devices: Sequence[str] = (),
     force: bool = False,
 ) -> Report:
-    """Tunes each (kernel's name or FILE.py:NAME, problem) into a database, as `tune run` does, and prints nothing."""
+    """Tunes each (kernel's name or FILE.py:NAME, problem) into a database, as `tune run` does.
+
+    It prints nothing, and gives one FusetuneWarning if the machine was busy.
+    """
     jobs = [Job(locate(reference).reference, problem) for reference, problem in dict.fromkeys(problems)]
     settings, watcher = settings or Settings(), Silent()
     with local_benches(devices, force, TIMEOUT, watcher) as benches, open_store(db, create=True) as store:
@@ -40,6 +44,8 @@ def tune_problems(
         raise KeyboardInterrupt
     if report.error is not None:
         raise report.error
+    if report.warning:
+        warnings.warn(report.warning, FusetuneWarning, stacklevel=2)
     return report
 
 

@@ -72,6 +72,7 @@ class Report:
     outcomes: list[Outcome]
     interrupted: bool = False
     error: Exception | None = None
+    warning: str = ""  # what the watcher was told of the first noisy round
 
     @property
     def measured(self) -> int:

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from fusetune.search import Prior
 from fusetune.select import decide
-from fusetune.store import Store
+from fusetune.store import Store, study_id
 from fusetune_core.lookup import distance
 from fusetune_core.records import Study
 from fusetune_core.words import Config
@@ -22,12 +22,13 @@ class Past:
 
     @cached_property
     def _near(self) -> list[tuple[Study, dict[Config, float | None]]]:
-        """The most thoroughly searched come first."""
+        """The most thoroughly searched come first. Noisy times are left out."""
         ours = self._study
         found = self._store.history(ours.problem.kernel, near=ours.problem)
+        quiet = self._store.times([study_id(study) for study, _ in found], quiet_only=True)
         others = [
-            (study, times)
-            for study, times in found
+            (study, quiet[study_id(study)])
+            for study, _ in found
             if study.device.kind == ours.device.kind
             and (study.problem, study.device, study.environment) != (ours.problem, ours.device, ours.environment)
         ]
@@ -45,7 +46,7 @@ class Past:
         return list(dict.fromkeys(decision.winner for decision in decisions if decision))[:2]
 
     def priors(self) -> list[Prior]:
-        return [Prior(times, self._apart(study)) for study, times in self._near]
+        return [Prior(times, self._apart(study)) for study, times in self._near if times]
 
     def _apart(self, other: Study) -> float:
         a, b = self._study.problem, other.problem

@@ -14,7 +14,7 @@ ATTEMPTS = 3  # a regression must show in this many rounds running
 RIVAL_MARGIN = 0.05  # how much faster than the entry the default or PyTorch must certainly be
 SLACK_US = 1.0  # the shortest calls vary by this much from one process to the next
 
-Verdict = Literal["ok", "regressed", "skipped"]
+Verdict = Literal["ok", "regressed", "noisy", "skipped"]
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Finding:
 
 
 def recheck(bench: Bench, reference: str, kernel: Kernel, table: Table, entry: Entry, tolerance: float) -> Finding:
-    """Noise comes and goes, and a regression stays: the first clean round clears an entry."""
+    """Noise comes and goes, and a regression stays: one good round clears an entry, and a noisy one proves nothing."""
     problem, device = entry.problem, entry.device
     if set(problem.axes) | {"pass", "dtype"} != {axis.name for axis in kernel.axes} | {"pass", "dtype"}:
         return Finding(entry, "regressed", f"{kernel.name} has other axes now, so no call will find this entry")
@@ -46,22 +46,24 @@ def recheck(bench: Bench, reference: str, kernel: Kernel, table: Table, entry: E
     try:
         if too_big := bench.too_big(reference, problem):
             return Finding(entry, "skipped", too_big)
+        findings = []
         for _ in range(ATTEMPTS):
-            finding = judge(
-                entry, bench.round(reference, problem, [entry.config, *rivals], new_id()), default, tolerance
-            )
-            if finding.verdict == "ok":
-                break
+            round_ = bench.round(reference, problem, [entry.config, *rivals], new_id())
+            findings.append(judge(entry, round_, default, tolerance))
+            if findings[-1].verdict == "ok":
+                return findings[-1]
     except ProblemError as error:
         return Finding(entry, "regressed", str(error))
-    return finding
+    return next((finding for finding in findings if finding.verdict == "noisy"), findings[-1])
 
 
 def judge(entry: Entry, round_: Round, default: Config, tolerance: float) -> Finding:
     """An entry has regressed if it fails, clearly loses to a rival, or even at its best is well over its old time."""
     trial = next(trial for trial in round_.trials if trial.config == entry.config)
-    if trial.status != "ok":
+    if trial.status != "ok" and not (trial.status == "timeout" and round_.noise):
         return Finding(entry, "regressed", f"{trial.status}: {trial.message}")
+    if round_.noise:
+        return Finding(entry, "noisy", f"cannot tell, as {round_.noise}")
     standings = Standings(round_)
     time_us = standings.times[entry.config].value * 1e6
     speedup = standings.speedup(entry.config, default).value if default in standings.times else None

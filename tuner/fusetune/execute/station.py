@@ -47,10 +47,13 @@ class Measurer(Protocol):
 
 
 class Station:
-    """The run is recorded only when there is work for it, so a finished sweep writes nothing."""
+    """The run is recorded only when there is work for it, so a finished sweep writes nothing.
 
-    def __init__(self, bench: Measurer, store: Store, command: str) -> None:
-        self.bench, self._store, self._command = bench, store, command
+    `runs` holds the ids of the sweep's runs, and all its stations share it.
+    """
+
+    def __init__(self, bench: Measurer, store: Store, command: str, runs: set[str]) -> None:
+        self.bench, self._store, self._command, self.runs = bench, store, command, runs
         self._run: Run | None = None
 
     def take_up(self, study: Study) -> str:
@@ -59,6 +62,7 @@ class Station:
             run = self.bench.run(self._command)
             self._store.add_run(run)
             self._run = run
+            self.runs.add(run.id)
         self._store.add_study(self._run.id, study)
         return self._run.id
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from fusetune.execute.agenda import Agenda, Visit
 from fusetune.execute.outcomes import Outcome, Report, Settings, Watcher
+from fusetune.execute.resume import backlog
 from fusetune.execute.station import Measurer, Station
 from fusetune.execute.tuning import Tuning
 from fusetune.measure import ProblemError
@@ -30,13 +31,15 @@ class Sweep:
         self, jobs: Sequence[Job], benches: Sequence[Measurer], store: Store, settings: Settings, watcher: Watcher
     ) -> None:
         self._store, self._settings, self._watcher = store, settings, watcher
-        self._stations = [Station(bench, store, settings.command) for bench in benches]
+        runs: set[str] = set()
+        self._stations = [Station(bench, store, settings.command, runs) for bench in benches]
         self._working = Counter(bench.device for bench in benches)
-        self._agendas = {device: Agenda(jobs, count, settings.deadline) for device, count in self._working.items()}
+        self._jobs, self._planning = jobs, threading.Lock()
+        self._agendas: dict[Device, Agenda] = {}
         self._kernels = {reference: find_kernel(reference) for reference in {job.reference for job in jobs}}
         self._outcomes = {(job, device): Outcome(job.problem, device) for device in self._working for job in jobs}
         self._environments: dict[tuple[str, Device], Environment] = {}
-        self._settled, self._stopped = 0, False
+        self._settled, self._stopped, self._warning = 0, False, ""
         self._error: Exception | None = None
         self._lock = threading.Lock()
 
@@ -61,21 +64,37 @@ class Sweep:
                 thread.join()
         for station in self._stations:
             station.report(len(self._outcomes), self._settled, finished=True)
-        return Report(list(self._outcomes.values()), interrupted, self._error)
+        return Report(list(self._outcomes.values()), interrupted, self._error, self._warning)
 
     def _stop(self, error: Exception | None = None) -> None:
         with self._lock:
             if self._stopped:
                 return
             self._stopped, self._error = True, error or self._error
-        for agenda in self._agendas.values():
+        for agenda in list(self._agendas.values()):
             agenda.close()
         for station in self._stations:
             station.bench.abort()
 
+    def _agenda(self, bench: Measurer) -> Agenda:
+        """The first device of a model to ask draws it up, from what the database holds."""
+        device = bench.device
+        with self._planning:
+            if device not in self._agendas:
+                left = backlog(self._jobs, self._kernels, bench, self._store, self._settings)
+                deadline = self._settings.deadline
+                agenda = Agenda(left.undecided, self._working[device], deadline, left.unfinished, left.finished)
+                with self._lock:
+                    self._agendas[device] = agenda
+                    self._outcomes.update({(job, device): outcome for job, outcome in left.outcomes.items()})
+                    self._settled += len(left.finished)
+                    if self._stopped:
+                        agenda.close()
+            return self._agendas[device]
+
     def _serve(self, station: Station, ended: threading.Semaphore) -> None:
-        agenda = self._agendas[station.bench.device]
         try:
+            agenda = self._agenda(station.bench)
             while visit := agenda.take():
                 try:
                     outcome, round_seconds = self._visit(station, visit)
@@ -105,6 +124,7 @@ class Sweep:
                 tuning.work()
             finally:
                 outcome = tuning.outcome()
+                self._warn(tuning.noise)
         except ProblemError as error:
             outcome = replace(outcome, state="failed", reason=str(error))
         finally:
@@ -116,11 +136,20 @@ class Sweep:
         with self._lock:
             before = self._outcomes[job, station.bench.device]
             self._outcomes[job, station.bench.device] = replace(outcome, measured=before.measured + measured)
-            self._settled += outcome.state in _SETTLED
+            self._settled += (outcome.state in _SETTLED) - (before.state in _SETTLED)
         if not self._stopped:
             self._watcher.visited(outcome, self._settled, len(self._outcomes))
             if measured:
                 station.report(len(self._outcomes), self._settled)
+
+    def _warn(self, noise: str) -> None:
+        with self._lock:
+            if self._warning or not noise:
+                return
+            self._warning = (
+                f"The machine is busy: {noise}. Rounds timed like this are marked noisy, and the next run repeats them."
+            )
+        self._watcher.note(self._warning)
 
     def _admit(self, station: Station, study: Study) -> None:
         """An export takes one environment for a kernel and a device: all nodes must have it, and it must be newest."""

@@ -17,14 +17,19 @@ from fusetune.search import Search
 from fusetune.select import decide
 from fusetune.store import Store
 from fusetune_core.records import Study
+from fusetune_core.space import Space
 from fusetune_core.words import TORCH, Config
 from fusetune_kernels.description import Kernel
 
 BRIEF = 3  # trials in a brief visit: the default, and the best guesses from other problems
 RECOVERY = 5  # a problem with stale results needs one trial in this many
-_ROUND_SECONDS = 1.5  # assumed until one has been timed
 _LOOKAHEAD = 3  # configs chosen early so that they can compile meanwhile; each is chosen on less evidence
-_COUNTABLE = 100_000  # the largest grid whose valid configs are counted
+COUNTABLE = 100_000  # the largest grid whose valid configs are counted
+
+
+def searched_spaces(spaces: dict[str, Space]) -> dict[str, Space]:
+    """PyTorch's candidates are in every round, so trials are spent on them only where there is nothing else."""
+    return {name: space for name, space in spaces.items() if name != TORCH} or spaces
 
 
 class Tuning:
@@ -44,15 +49,15 @@ class Tuning:
         self._deadline = settings.deadline if settings.deadline < math.inf else None
         self._measured, self._search_over, self._skipped = 0, False, ""
         self._asked: list[Config] = []  # the configs after the one being tried
-        self.round_seconds = visit.round_seconds or _ROUND_SECONDS
+        self.round_seconds = visit.round_seconds
+        self.noise = ""  # the cause, if a round of this visit was noisy
 
         self._spaces = kernel.spaces(study.problem, study.device)
         self._ledger = self._read()
         rules = [rule for rule in store.rules.all() if rule.covers(study.problem, study.device)]
         self._banned = {rule.config for rule in rules if rule.kind == "ban"}
         self._pins = [rule.config for rule in rules if rule.kind == "pin"]
-        # PyTorch's candidates are in every round, so trials are spent on them only where there is nothing else.
-        self._searched = {name: space for name, space in self._spaces.items() if name != TORCH} or self._spaces
+        self._searched = searched_spaces(self._spaces)
         self._trials = self._allowance()
 
     def work(self) -> None:
@@ -61,22 +66,48 @@ class Tuning:
             self._search_over = next(self._proposals(self._trials), None) is None
             return
         with contextlib.suppress(OutOfTime):
+            self._probe()
+            probed = self._measured
             for config in self._proposals(min(self._trials, BRIEF) if self._visit.brief else self._trials):
                 if self._time_to_close() or not self._fits():
                     break
                 self._try(config)
             else:
                 self._search_over |= len(self._ledger.searched) >= self._trials
+            if self._measured > probed:
+                self._retime()
             self._ledger = self._read()  # another run may share the database
-            while not self._ledger.compared(contenders := self._contenders()) and self._fits():
+            while not self._compared(contenders := self._contenders()) and self._fits():
                 if time.monotonic() >= self._settings.deadline:
                     break
                 self._compare(contenders)
 
+    def _probe(self) -> None:
+        """Times one config again where a search or a round is still due. If it is quiet, noisy trials count no more."""
+        ledger = self._ledger
+        disturbed = ledger.disturbed(self._banned)
+        if not disturbed or any(trial.run_id in self._station.runs for trial in ledger.searched.values()):
+            return
+        due = len(ledger.searched) < self._trials or not self._compared(self._contenders())
+        if due and not self._time_to_close() and self._fits():
+            self._try(disturbed[0])
+
+    def _retime(self) -> None:
+        """Gives the noisy trials another try before the finalists are chosen, until one is noisy again."""
+        for config in self._ledger.disturbed(self._banned):
+            if self._time_to_close():
+                return
+            self._try(config)
+            if config in self._ledger.disturbed(self._banned):
+                return
+
+    def _compared(self, contenders: list[Config]) -> bool:
+        return self._ledger.compared(contenders, self._station.runs)
+
     def outcome(self) -> Outcome:
         study, ledger = self._study, self._ledger
         decision = decide(self._store, study)
-        complete = self._search_over and not self._retries() and ledger.compared(self._contenders())
+        complete = self._search_over and not self._retries() and self._compared(self._contenders())
         state: State = "partial" if decision else "unreached"
         reason = self._skipped
         if self._skipped:
@@ -86,7 +117,8 @@ class Tuning:
         elif complete:
             said = next((f": {t.config} is {t.status}: {t.message}" for t in ledger.searched.values() if t.message), "")
             state, reason = "failed", f"every config tried has failed or is banned{said}"
-        return Outcome(study.problem, study.device, state, reason, study, decision, self._measured, ledger.faults())
+        results = self._measured, ledger.faults(), decision.noise if decision else ""
+        return Outcome(study.problem, study.device, state, reason, study, decision, *results)
 
     def _read(self) -> Ledger:
         return Ledger(self._store.trials(self._study), self._store.rounds(self._study))
@@ -96,7 +128,7 @@ class Tuning:
         trials = self._settings.trials_for(self._visit.job)
         if len(self._ledger.searched) >= trials or self._settings.strategy != "model" or not self._past.stale:
             return trials
-        if sum(space.grid_size for space in self._searched.values()) <= _COUNTABLE:
+        if sum(space.grid_size for space in self._searched.values()) <= COUNTABLE:
             trials = sum(1 for _ in itertools.islice(itertools.chain(*self._searched.values()), int(trials)))
         explored = {config for _, times in self._past.stale for config in times if self._searchable(config)}
         return max(trials // RECOVERY, trials - len(explored), 1)
@@ -183,12 +215,13 @@ class Tuning:
 
     def _compare(self, contenders: list[Config]) -> None:
         decision, run_id = decide(self._store, self._study), self._run_id
-        # A pin is not a result: once it is lifted, the winner from before it holds the title again.
+        # Neither a pin nor a noisy round earns the title: the winner from before them holds it.
         earlier = self._ledger.last_round.incumbent if self._ledger.last_round else None
-        incumbent = decision.winner if decision and not decision.pinned else earlier
+        incumbent = decision.winner if decision and not decision.pinned and not decision.noise else earlier
         began = time.monotonic()
         round_ = self._station.bench.round(*self._where, contenders, run_id, incumbent, self._deadline)
         self.round_seconds = time.monotonic() - began
         self._store.add_round(self._study, round_)
         self._ledger.add(round_)
         self._measured += len(round_.trials)
+        self.noise = round_.noise or self.noise

@@ -180,7 +180,7 @@ class Bench:
         ours = None if self._force or self._worker is not None else (os.getpid(),)
         if self._worker is not None:
             self._worker.close()
-        self._worker = Worker(self._SESSION, self.name, self._threads, self._timeout, ours)
+        self._worker = Worker(self._SESSION, self.name, self._threads, self._timeout, ours, bound=self.name == "cpu")
         try:
             if self._closed:
                 self._worker.close()

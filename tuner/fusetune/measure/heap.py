@@ -41,7 +41,7 @@ def _advisable_start() -> int:
     """Where the heap begins; 0 if advice changes nothing here."""
     with contextlib.suppress(OSError, IndexError):
         if huge_page_mode() == "madvise":
-            start_brk = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[44])
+            start_brk = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[44])
             return start_brk // mmap.PAGESIZE * mmap.PAGESIZE
     return 0
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+from fusetune.measure.affinity import job_cores
 from fusetune_core.errors import FusetuneError
 
 _V2 = ("memory.max", "memory.current", "")
@@ -23,33 +24,37 @@ def free_memory() -> int:
     return min([psutil.virtual_memory().available, *cgroup_room()])
 
 
-def cgroup_room(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> Iterator[int]:
-    """The bytes left under each memory limit above this process. Cached files count as room: the kernel drops them."""
+def cgroup_folders(controller: str, root: Path, membership: Path) -> Iterator[tuple[Path, bool]]:
+    """Where this process's group and those above it would be, each with whether it is of cgroup v1."""
     try:
-        groups = [line.split(":", 2) for line in membership.read_text().splitlines()]
+        groups = [line.split(":", 2) for line in os.fsdecode(membership.read_bytes()).splitlines()]
     except OSError:
         return
     for _, controllers, path in groups:
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        mount, (limit, usage, prefix) = (root / "memory", _V1) if controllers else (root, _V2)
-        own = Path(path.lstrip("/"))
-        for folder in (mount / each for each in (own, *own.parents)):
-            with contextlib.suppress(OSError, ValueError):  # not mounted here, or the limit is "max"
-                room = int((folder / limit).read_text()) - int((folder / usage).read_text())
-                cached = re.findall(rf"^{prefix}(?:in)?active_file (\d+)", (folder / "memory.stat").read_text(), re.M)
-                yield max(room + sum(map(int, cached)), 0)
+        if not controllers or controller in controllers.split(","):
+            mount, own = root / controller if controllers else root, Path(path.lstrip("/"))
+            yield from ((mount / each, bool(controllers)) for each in (own, *own.parents))
+
+
+def cgroup_room(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> Iterator[int]:
+    """The bytes left under each memory limit above this process. Cached files count as room: the kernel drops them."""
+    for folder, v1 in cgroup_folders("memory", root, membership):
+        limit, usage, prefix = _V1 if v1 else _V2
+        with contextlib.suppress(OSError, ValueError):  # not mounted here, or the limit is "max"
+            room = int((folder / limit).read_text()) - int((folder / usage).read_text())
+            cached = re.findall(rf"^{prefix}(?:in)?active_file (\d+)", (folder / "memory.stat").read_text(), re.M)
+            yield max(room + sum(map(int, cached)), 0)
 
 
 def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return len(job_cores())
 
 
 @cache
 def cache_bytes() -> int:
     """The last-level caches of the cores that this process may use, together."""
     sizes = {}
-    for core in os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ():
+    for core in job_cores():
         with contextlib.suppress(OSError, ValueError):
             last = max(Path(f"/sys/devices/system/cpu/cpu{core}/cache").glob("index*"))
             sizes[(last / "shared_cpu_list").read_text()] = int((last / "size").read_text().strip("K\n")) << 10

@@ -21,7 +21,7 @@ from typing import Any
 
 import psutil
 
-from fusetune.measure import host
+from fusetune.measure import affinity, host
 from fusetune.measure.child import NOBODY, Progress
 from fusetune.measure.failures import Failure, OutOfTime, shorten
 from fusetune_core.errors import FusetuneError
@@ -39,16 +39,22 @@ class WorkerLost(Exception):
 
 
 class Worker:
-    """Runs `target(progress, *args)` in a child process, where `target` is "module:Class"."""
+    """Runs `target(progress, *args)` in a child process, where `target` is "module:Class".
 
-    def __init__(self, target: str, *args: Any, environment: Mapping[str, str] | None = None) -> None:
+    Only a `bound` worker keeps OpenMP's binding, as a job would. Workers side by side would all bind to the first core.
+    """
+
+    def __init__(
+        self, target: str, *args: Any, environment: Mapping[str, str] | None = None, bound: bool = False
+    ) -> None:
         self._opening: tuple[str, tuple[Any, ...]] | None = (target, args)
         self._busy, self._closed = threading.RLock(), False
-        variables = {**os.environ, **(environment or {})}
-        for name in ("TRITON_INTERPRET", "FUSETUNE_CONFIGS", "FUSETUNE_RECORD"):
+        variables = {**os.environ, **(environment or {}), "PYTHONIOENCODING": "utf-8:backslashreplace"}
+        for name in ("TRITON_INTERPRET", "FUSETUNE_CONFIGS", "FUSETUNE_RECORD", *(() if bound else affinity.BINDING)):
             variables.pop(name, None)
         try:
-            self._spawn(variables)
+            with affinity.unpinned():
+                self._spawn(variables)
         except OSError as error:
             raise FusetuneError(f"cannot start a worker process: {error}") from error
 

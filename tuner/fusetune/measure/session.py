@@ -14,17 +14,20 @@ import torch
 
 from fusetune.measure import peaks, stopping
 from fusetune.measure.child import NOBODY, Progress
+from fusetune.measure.contention import STOLEN, Monitor
 from fusetune.measure.failures import Failure, ProblemError, classify, explain
 from fusetune.measure.memory import memory_needed, surely_fits
 from fusetune.measure.orders import Identity, Order
-from fusetune.measure.timers import Cpu, Hardware, Timer
+from fusetune.measure.retakes import Retakes
+from fusetune.measure.timers import Cpu, Hardware, Timer, host_threads
 from fusetune.measure.workload import Checked, Workload
 from fusetune_core.errors import FusetuneError
-from fusetune_core.records import Study, Trial
-from fusetune_core.words import Config, Problem
+from fusetune_core.records import NOISY, Study, Trial
+from fusetune_core.words import Config, Problem, Scalar
 from fusetune_kernels.registry import find_kernel
 
 _kernel = cache(find_kernel)
+_Done = Callable[[list[float], float, bool], bool]
 
 
 @dataclass
@@ -35,17 +38,16 @@ class _Entrant:
     timer: Timer | None = None
     samples: list[float] = field(default_factory=list)
     failure: Failure | None = None
+    retaken: int = 0
 
-    def take_sample(self) -> None:
-        assert self.timer is not None
-        self.samples.append(self.timer.sample())
-
-    def result(self, run_id: str) -> Trial:
+    def result(self, run_id: str, noise: str) -> Trial:
         if self.failure is not None:
             repeatable = False if self.failure.status == "unrepeatable" else None
             return Trial(run_id, self.config, self.failure.status, (), self.failure.message, repeatable)
         assert self.checked is not None and self.timer is not None
-        facts = self.checked.repeatable, self.checked.workspace_bytes, dict(self.timer.notes)
+        extra: dict[str, Scalar] = {"retaken_samples": self.retaken, NOISY: noise}
+        notes = self.timer.notes | {name: value for name, value in extra.items() if value}
+        facts = self.checked.repeatable, self.checked.workspace_bytes, notes
         return Trial(run_id, self.config, "ok", tuple(self.samples), "", *facts)
 
 
@@ -71,7 +73,7 @@ class Session:
     def identity(self) -> Identity:
         return self._hardware.identity
 
-    def peaks(self) -> tuple[float, dict[str, float]]:
+    def peaks(self) -> tuple[float | None, dict[str, float]]:
         self._unload()
         return peaks.copy_bandwidth(self._hardware), peaks.matmul_flops(self._hardware)
 
@@ -106,12 +108,18 @@ class Session:
         )
 
     def trial(self, order: Order) -> list[Trial]:
-        return self._measure(order, lambda samples, spent, late: stopping.trial_done(samples, order.best, spent, late))
+        def done(samples: list[float], spent: float, late: bool) -> bool:
+            return stopping.trial_done(samples, order.best, spent, late)
+
+        return self._measure(order, done, stopping.TRIAL_RETAKES)
 
     def round(self, order: Order) -> list[Trial]:
-        return self._measure(order, lambda samples, spent, late: stopping.round_done(len(samples), spent, late))
+        def done(samples: list[float], spent: float, late: bool) -> bool:
+            return stopping.round_done(len(samples), spent, late)
 
-    def _measure(self, order: Order, done: Callable[[list[float], float, bool], bool]) -> list[Trial]:
+        return self._measure(order, done, stopping.ROUND_RETAKES)
+
+    def _measure(self, order: Order, done: _Done, spare: float) -> list[Trial]:
         if order.source not in (None, _kernel(order.ref).environment(self._hardware.identity.device).source):
             raise ProblemError(f"{order.ref} was edited during the sweep, and a new worker has loaded the new code")
         workload = self._load(order.ref, order.problem)
@@ -119,6 +127,25 @@ class Session:
             if any(config.implementation == each.name for config in order.configs):
                 self._hardware.require(each.compiler)
         entrants = [_Entrant(number, config) for number, config in enumerate(order.configs)]
+        with Monitor(host_threads(self._hardware)) as monitor:
+            self._prepare(entrants, workload, order)
+            monitor.begin()
+            for _ in range(2):  # steal time cannot be laid at one sample's door, so they are all taken again
+                began, retakes = time.monotonic(), Retakes(monitor, spare, order.deadline)
+                self._sample(entrants, workload, retakes, done, order.deadline)
+                stolen = retakes.on_host and monitor.stolen()
+                noise = retakes.noise() or STOLEN * stolen
+                if noise != STOLEN or (order.deadline is not None and 2 * time.monotonic() - began >= order.deadline):
+                    break
+        self._progress.announce(NOBODY)
+        if len(entrants) > 1:  # nobody can be blamed for damage, and the next trial must not be
+            workload.repair()
+        elif entrants[0].failure is None:
+            with self._blaming(entrants[0], workload):
+                workload.require_intact()
+        return [entrant.result(order.run_id, noise) for entrant in entrants]
+
+    def _prepare(self, entrants: list[_Entrant], workload: Workload, order: Order) -> None:
         for entrant in entrants:
             with self._blaming(entrant, workload) as announce:
                 entrant.checked = workload.check(entrant.config, announce)
@@ -128,27 +155,30 @@ class Session:
                 with self._blaming(entrant, workload):
                     graph = entrant.config.implementation not in order.no_graph
                     entrant.timer = self._hardware.timer(workload, entrant.checked, graph)
+
+    def _sample(
+        self, entrants: list[_Entrant], workload: Workload, retakes: Retakes, done: _Done, deadline: float | None
+    ) -> None:
+        for entrant in entrants:
+            entrant.retaken += len(entrant.samples)
+            entrant.samples.clear()
         started = before = time.monotonic()
         gc.disable()
         try:
             while running := [entrant for entrant in entrants if entrant.failure is None]:
                 self._shuffler.shuffle(running)
                 for entrant in running:
-                    with self._blaming(entrant, workload):
-                        entrant.take_sample()
+                    with self._blaming(entrant, workload) as announce:
+                        assert entrant.timer is not None
+                        seconds, retaken = retakes.sample(entrant.number, entrant.timer, announce)
+                        entrant.samples.append(seconds)
+                        entrant.retaken += retaken
                 now = time.monotonic()
-                late, before = order.deadline is not None and now + (now - before) >= order.deadline, now
+                late, before = deadline is not None and now + (now - before) >= deadline, now
                 if all(done(each.samples, now - started, late) for each in running if each.failure is None):
                     break
         finally:
             gc.enable()
-        self._progress.announce(NOBODY)
-        if len(entrants) > 1:  # nobody can be blamed for damage, and the next trial must not be
-            workload.repair()
-        elif entrants[0].failure is None:
-            with self._blaming(entrants[0], workload):
-                workload.require_intact()
-        return [entrant.result(order.run_id) for entrant in entrants]
 
     @contextlib.contextmanager
     def _blaming(self, entrant: _Entrant, workload: Workload) -> Iterator[Callable[[], None]]:
@@ -163,7 +193,8 @@ class Session:
             failure = Failure(failure.status, failure.message, failure.fatal)  # without the frames, which hold tensors
         if failure.fatal or not self._hardware.healthy():
             raise failure
-        entrant.failure, entrant.checked, entrant.timer = failure, None, None
+        # Its timer lives until the round ends: destroying a CUDA graph frees a workspace that the others still use.
+        entrant.failure, entrant.checked = failure, None
         self._hardware.release()
         workload.repair()
 

@@ -45,25 +45,38 @@ class Hardware(Protocol):
     def timer(self, workload: Workload, checked: Checked, graph: bool) -> Timer: ...
 
 
+def host_threads(hardware: Hardware) -> int | None:
+    """The threads that do the device's work, or None if the host only launches it."""
+    return hardware.identity.device.units if hardware.device.type == "cpu" else None
+
+
 class ClockTimer:
     """Times calls on the host's clock, each on the next copy of the inputs. Outputs are allocated and freed inside."""
 
     def __init__(self, workload: Workload, checked: Checked) -> None:
         self._workload, self._launch = workload, checked.launch
         self._large = workload.expected.largest_bytes >= heap.FRESH
+        self._most = len(workload.copies) if workload.kernel.mutates else MAX_CALLS
         self._calls, self._short = 1, False
+        self.notes: dict[str, Scalar] = {"timer": "clock", "calls": 1}
         if checked.seconds < 20 * SAMPLE and not self._large:
-            seconds = min(self._time(1) for _ in range(3))
-            most = len(workload.copies) if workload.kernel.mutates else MAX_CALLS
-            self._calls, self._short = min(math.ceil(SAMPLE / seconds), most), seconds < 2 * SAMPLE
-        self.notes: dict[str, Scalar] = {"timer": "clock", "calls": self._calls}
+            self._fit(min(self._time(1) for _ in range(3)))
+
+    def _fit(self, seconds: float) -> None:
+        self._calls, self._short = min(math.ceil(SAMPLE / seconds), self._most), seconds < 2 * SAMPLE
+        self.notes["calls"] = self._calls
 
     def sample(self) -> float:
         if self._large:
             heap.forget()
-        elif self._short:
+            return self._time(1)
+        if self._short:
             self._time(1)  # the code, and the threads, have gone cold while another config ran
-        return self._time(self._calls)
+        seconds = self._time(self._calls)
+        if seconds * self._calls < SAMPLE / 3 and (self._calls < self._most or not self._short):
+            self._fit(seconds)  # the first calls were disturbed, and so few would be timed cold
+            return self.sample()
+        return seconds
 
     def _time(self, calls: int) -> float:
         workload, launch = self._workload, self._launch
