@@ -32,9 +32,13 @@ def enable():
 
 
 def _adapt_products_and_helpers():
-    """It would multiply the bits of bf16 values as integers, and patch all of Triton again for each helper called."""
+    """It would multiply the bits of bf16 values as integers, and patch all of Triton again for each helper called.
+
+    It would also keep the low 13 bits of a TF32 product's operands, which tensor cores drop.
+    """
     import triton.language as tl
-    from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder
+    from triton._C.libtriton import ir
+    from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
 
     dot, run, call, patched = (
         InterpreterBuilder.create_dot,
@@ -43,10 +47,12 @@ def _adapt_products_and_helpers():
         set(),
     )
 
-    def widening(builder, a, b, *rest):
+    def widening(builder, a, b, sums, precision, *rest):
         if a.dtype.scalar in (tl.bfloat16, tl.float16):
             a, b = (builder.cast_impl(each, tl.float32) for each in (a, b))
-        return dot(builder, a, b, *rest)
+        elif a.dtype.scalar == tl.float32 and precision == ir.INPUT_PRECISION.TF32:
+            a, b = (TensorHandle((each.data.view(np.int32) & -0x2000).view(np.float32), tl.float32) for each in (a, b))
+        return dot(builder, a, b, sums, precision, *rest)
 
     def launch(function, *args, **named):
         patched.clear()

@@ -3,6 +3,7 @@
 Triton's driver cannot be unset, and it cannot both interpret and compile, so this runs in a child process.
 """
 
+import contextlib
 import math
 import multiprocessing
 import random
@@ -47,6 +48,16 @@ class Launched:
     usage: Any = None  # this and the rest come from `inspect` alone
     accesses: tuple = ()
     serialised: bool = False
+
+
+@contextlib.contextmanager
+def matmul_precision(precision):
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision(precision)
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
 
 
 def _record(name, point, arch, params, calls=1):
@@ -97,14 +108,17 @@ def _launches(*args):
 def _inspect(name, point, arch, params, precision):
     from fusetune.measure.binaries import usage
 
-    torch.set_float32_matmul_precision(precision)
-    try:
+    with matmul_precision(precision):
         launched = _record(name, point, arch, params)
-    finally:
-        torch.set_float32_matmul_precision("highest")
     return [
         _plain(each, usage(each.binary), tuple(_accesses(each.binary)), _serialised(each.binary)) for each in launched
     ]
+
+
+def _joint_usage(*args):
+    from fusetune.measure.binaries import joint_usage
+
+    return joint_usage([each.binary for each in _record(*args)])
 
 
 def _count_variants(name, points, params):
@@ -124,6 +138,11 @@ def launches(kernel, point, arch, params=None, calls=1):
 def inspect(kernel, point, arch, params=None, precision="highest"):
     """`launches`, with what each binary uses, under this `torch.set_float32_matmul_precision`."""
     return _child().submit(_inspect, kernel, point, arch, params, precision).result()
+
+
+def joint_usage(kernel, point, arch, params=None):
+    """What all the kernels of one call use."""
+    return _child().submit(_joint_usage, kernel, point, arch, params).result()
 
 
 def count_variants(kernel, points, params=None):

@@ -20,6 +20,7 @@ from fusetune_kernels.attention.gpu_tiles import (
     rows_from,
     write,
 )
+from fusetune_kernels.backends.triton_math import dot
 
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
@@ -80,19 +81,19 @@ def attention_dq(
             k_rows, v_rows = rows_from(k, start, k_seq, UNIT, STEP), rows_from(v, start, v_seq, UNIT, STEP)
             k_block = read(k_rows, real, chunk * BLOCK, k_dim, DIM, BLOCK)
             if DIM <= BLOCK:
-                scores = tl.dot(held, tl.trans(k_block), input_precision=MATH)
+                scores = dot(held, tl.trans(k_block), None, MATH)
             else:
                 scores = chunked_products(q_rows, live, q_dim, k_rows, real, k_dim, DIM, BLOCK, MATH)
             if VALUE_DIM <= VALUE_BLOCK:
                 v_block = read(v_rows, real, 0, v_dim, VALUE_DIM, VALUE_BLOCK)
-                pulls = tl.dot(held_dout, tl.trans(v_block), input_precision=MATH)
+                pulls = dot(held_dout, tl.trans(v_block), None, MATH)
             else:
                 pulls = chunked_products(dout_rows, live, dout_dim, v_rows, real, v_dim, VALUE_DIM, VALUE_BLOCK, MATH)
             exponents = scores * (scale * LOG2_E) - logs[:, None]
             if MASKED and (PEEL or start + STEP > clear):
                 exponents = hide(exponents, clear - start, tile, GROUP, CAUSAL)
             slopes = tl.exp2(exponents) * (pulls - deltas[:, None])
-            sums = tl.dot(slopes.to(k_block.dtype), k_block, sums, input_precision=MATH)
+            sums = dot(slopes.to(k_block.dtype), k_block, sums, MATH)
     write(dq, out_row, live, chunk * BLOCK, sums * scale, DIM)
 
 
@@ -148,7 +149,7 @@ def attention_dk_dv(
             first = 0 if VALUE_DIM <= VALUE_BLOCK else chunk * VALUE_BLOCK
             dout_block = read(dout_rows, real, first, dout_dim, VALUE_DIM, VALUE_BLOCK)
             if DIM <= BLOCK:
-                scores = tl.dot(held, tl.trans(q_block), input_precision=MATH)
+                scores = dot(held, tl.trans(q_block), None, MATH)
             else:
                 scores = chunked_products(k_rows, live, k_dim, q_rows, real, q_dim, DIM, BLOCK, MATH)
             # A query past the end reads as zeros. Its weight is then 1, but all that the weight multiplies is 0.
@@ -157,13 +158,13 @@ def attention_dk_dv(
                 visible = tl.arange(0, STEP)[None, :] >= (tl.arange(0, TILE) + (earliest - start))[:, None]
                 exponents = tl.where(visible, exponents, float("-inf"))
             weights = tl.exp2(exponents)
-            v_sums = tl.dot(weights.to(dout_block.dtype), dout_block, v_sums, input_precision=MATH)
+            v_sums = dot(weights.to(dout_block.dtype), dout_block, v_sums, MATH)
             if VALUE_DIM <= VALUE_BLOCK:
-                pulls = tl.dot(held_v, tl.trans(dout_block), input_precision=MATH)
+                pulls = dot(held_v, tl.trans(dout_block), None, MATH)
             else:
                 pulls = chunked_products(v_rows, live, v_dim, dout_rows, real, dout_dim, VALUE_DIM, VALUE_BLOCK, MATH)
             slopes = weights * (pulls - tl.load(delta + at, real, other=0.0)[None, :])
-            k_sums = tl.dot(slopes.to(q_block.dtype), q_block, k_sums, input_precision=MATH)
+            k_sums = dot(slopes.to(q_block.dtype), q_block, k_sums, MATH)
     row = ((split.to(tl.int64) * batch + entry) * keys + k_first + key) * kv_heads + kv_head
     write(dk, row, live, chunk * BLOCK, k_sums * scale, DIM)
     write(dv, row, live, chunk * VALUE_BLOCK, v_sums, VALUE_DIM)

@@ -24,6 +24,7 @@ from fusetune_kernels.attention.gpu_tiles import (
     rows_from,
     write,
 )
+from fusetune_kernels.backends.triton_math import dot
 
 MOST_SPLITS = tl.constexpr(64)
 _LOWEST = tl.constexpr(-3.0e38)  # the running maximum starts here, so that hidden scores never give inf - inf
@@ -76,7 +77,7 @@ def attention_forward(
             real = before(k_count - start, STEP, MASKED)
             k_rows, v_rows = rows_from(k, start, k_seq, UNIT, STEP), rows_from(v, start, v_seq, UNIT, STEP)
             if DIM <= BLOCK:
-                scores = tl.dot(held, tl.trans(read(k_rows, real, 0, k_dim, DIM, BLOCK)), input_precision=MATH)
+                scores = dot(held, tl.trans(read(k_rows, real, 0, k_dim, DIM, BLOCK)), None, MATH)
             else:
                 scores = chunked_products(q_rows, live, q_dim, k_rows, real, k_dim, DIM, BLOCK, MATH)
             if NEGATIVE:
@@ -87,7 +88,7 @@ def attention_forward(
             weights, kept = tl.exp2(scores * rate - new_top[:, None]), tl.exp2(top - new_top)
             top, total = new_top, total * kept + tl.sum(weights, 1)
             values = read(v_rows, real, chunk * VALUE_BLOCK, v_dim, VALUE_DIM, VALUE_BLOCK)
-            sums = tl.dot(weights.to(values.dtype), values, sums * kept[:, None], input_precision=MATH)
+            sums = dot(weights.to(values.dtype), values, sums * kept[:, None], MATH)
 
     empty, entry = total == 0, split.to(tl.int64) * batch + entry
     total = tl.where(empty, 1.0, total)

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from fusetune_kernels.backends.triton_math import dot
+
 LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)
 
@@ -91,7 +93,7 @@ def chunked_products(
     for first in range(0, DIM, BLOCK):
         left = read(rows, live, first, step, DIM, BLOCK)
         right = read(others, other_live, first, other_step, DIM, BLOCK)
-        sums = tl.dot(left, tl.trans(right), sums, input_precision=MATH)
+        sums = dot(left, tl.trans(right), sums, MATH)
     return sums
 
 

@@ -6,6 +6,7 @@ import triton.language as tl
 
 from fusetune_core.words import Params, Problem
 from fusetune_kernels.backends.triton_launch import TritonLaunch
+from fusetune_kernels.backends.triton_math import dot, multiple, unit_of
 from fusetune_kernels.description import Launch
 from fusetune_kernels.kronecker.geometry import lerp_terms
 
@@ -41,7 +42,7 @@ def _tile(
         for start in range(0, tl.maximum(depth, 1), DEPTH):
             a = tl.load(a_at, (rows[:, None] < size) & (start + k[None, :] < depth), other=0.0)
             b = tl.load(b_at, (start + k[:, None] < depth) & (columns[None, :] < size), other=0.0)
-            gram = tl.dot(a, b, gram, input_precision=MATH)
+            gram = dot(a, b, gram, MATH)
             a_at += advance
             b_at += advance
         mask = (rows[:, None] < size) & (columns[None, :] < size)
@@ -57,7 +58,12 @@ def _update(
     left_programs: tl.tensor, rows: tl.tensor, columns: tl.tensor, row_step: tl.tensor, column_step: tl.tensor,
     left_outer: tl.tensor, left_inner: tl.tensor, right_outer: tl.tensor, right_inner: tl.tensor,
     TILE: tl.constexpr, DEPTH: tl.constexpr, GROUP: tl.constexpr, MATH: tl.constexpr,
+    ROWS_UNIT: tl.constexpr, COLUMNS_UNIT: tl.constexpr, ROW_STEP_UNIT: tl.constexpr, COLUMN_STEP_UNIT: tl.constexpr,
+    LEFT_OUTER_UNIT: tl.constexpr, RIGHT_OUTER_UNIT: tl.constexpr,
 ) -> None:  # fmt: skip
+    rows, columns = multiple(rows, ROWS_UNIT), multiple(columns, COLUMNS_UNIT)
+    row_step, column_step = multiple(row_step, ROW_STEP_UNIT), multiple(column_step, COLUMN_STEP_UNIT)
+    left_outer, right_outer = multiple(left_outer, LEFT_OUTER_UNIT), multiple(right_outer, RIGHT_OUTER_UNIT)
     program, coefficient = tl.program_id(0), tl.cast(coefficient, tl.float32)
     if program < left_programs:
         _tile(
@@ -80,15 +86,18 @@ def prepare(
     problem: Problem, params: Params, left: torch.Tensor, right: torch.Tensor, grad: torch.Tensor, weight: float
 ) -> Launch:
     rows, columns = grad.shape
+    aligned = {
+        "rows": rows, "columns": columns, "row_step": grad.stride(0), "column_step": grad.stride(1),
+        "left_outer": max(left.stride()), "right_outer": max(right.stride()),
+    }  # fmt: skip
     kernel = TritonLaunch(
         _update,
         _programs(rows, params) + _programs(columns, params),
         grad.device,
         {
-            "left_programs": _programs(rows, params), "rows": rows, "columns": columns,
-            "row_step": grad.stride(0), "column_step": grad.stride(1),
-            "left_outer": max(left.stride()), "left_inner": min(left.stride()),
-            "right_outer": max(right.stride()), "right_inner": min(right.stride()),
+            **aligned, **{f"{name.upper()}_UNIT": unit_of(value) for name, value in aligned.items()},
+            "left_programs": _programs(rows, params),
+            "left_inner": min(left.stride()), "right_inner": min(right.stride()),
             "TILE": params["tile"], "DEPTH": params["depth"], "GROUP": params["group"], "MATH": params["math"],
         },
         num_warps=params["warps"],

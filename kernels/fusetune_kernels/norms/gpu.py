@@ -8,6 +8,7 @@ import triton
 
 from fusetune_core.words import Params, Problem
 from fusetune_kernels.backends.triton_launch import TritonLaunch
+from fusetune_kernels.backends.triton_math import unit_of
 from fusetune_kernels.description import Launch
 from fusetune_kernels.norms import native
 from fusetune_kernels.norms.geometry import Form, Rows, output_dtype, stats_shape
@@ -17,6 +18,17 @@ from fusetune_kernels.norms.gpu_forward import norm_forward
 Tensor = torch.Tensor
 
 _SUM_TILE = 2048  # elements of the programs' sums that are added at once
+
+
+def _units(fields: dict[str, int]) -> dict[str, int]:
+    """How many elements of each input one load may take: see `gpu_rows.aligned`. UNIT divides the inner rows."""
+    units = {"UNIT": 1}
+    for name in ("x", "added", "grad"):
+        outer, middle, inner, column = (fields[f"{name}_{axis}"] for axis in ("outer", "middle", "inner", "column"))
+        along = unit_of(outer, middle, inner) if column == 1 else 1
+        across = math.gcd(8, outer, middle, column, fields["inner"]) if inner == 1 else 1
+        units |= {f"{name.upper()}_ALONG": along, f"{name.upper()}_ACROSS": across, "UNIT": max(units["UNIT"], across)}
+    return units
 
 
 def prepare(problem: Problem, params: Params, *args: Any) -> Launch:
@@ -29,12 +41,7 @@ def prepare(problem: Problem, params: Params, *args: Any) -> Launch:
     programs = min(tiles, triton.cdiv(params.get("programs", 1), blocks))
     kinds = 0 if not form.training else 2 if bias is not None else 1 if weight is not None else 0
     columns = min(max(triton.next_power_of_2(g.width) // 128, 32), _SUM_TILE)
-    x_unit, grad_unit = (
-        math.gcd(8, g.fields["inner"], g.fields[f"{name}_column"]) if g.fields[f"{name}_inner"] == 1 else 1
-        for name in ("x", "grad")
-    )
-    known = g.fields | {
-        "UNIT": max(x_unit, grad_unit), "X_UNIT": x_unit, "GRAD_UNIT": grad_unit,
+    known = g.fields | _units(g.fields) | {
         "eps": float(form.eps), "rows": g.count, "tiles": tiles, "programs": programs,
         "WIDTH": g.width, "CENTERED": form.centered, "ROUNDING": form.rounding, "ROWS": params["rows"], "BLOCK": block,
         "SUMS": kinds, "PARTS": _SUM_TILE // columns, "COLUMNS": columns,

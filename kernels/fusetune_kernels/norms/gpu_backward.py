@@ -7,7 +7,8 @@ kernel adds those sums in order.
 import triton
 import triton.language as tl
 
-from fusetune_kernels.norms.gpu_rows import COUNTS, locate, multiple, read, row_sum, scale
+from fusetune_kernels.backends.triton_math import multiple
+from fusetune_kernels.norms.gpu_rows import COUNTS, aligned, locate, read, row_sum, scale
 
 
 @triton.jit
@@ -29,11 +30,15 @@ def norm_row_means(
     grad_outer: tl.tensor, grad_middle: tl.tensor, grad_inner: tl.tensor, grad_column: tl.tensor,
     out_outer: tl.tensor, out_middle: tl.tensor, out_inner: tl.tensor,
     WIDTH: tl.constexpr, CENTERED: tl.constexpr, ROUNDING: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-    UNIT: tl.constexpr, X_UNIT: tl.constexpr, GRAD_UNIT: tl.constexpr,
+    UNIT: tl.constexpr,
+    X_ALONG: tl.constexpr, X_ACROSS: tl.constexpr, GRAD_ALONG: tl.constexpr, GRAD_ACROSS: tl.constexpr,
 ) -> None:  # fmt: skip
     """For rows wider than a tile: the means of grad * w * the normalised x, and of grad * w."""
     inner = multiple(inner, UNIT)
-    x_column, grad_column = multiple(x_column, X_UNIT), multiple(grad_column, GRAD_UNIT)
+    x_outer, x_middle, x_inner, x_column = aligned(x_outer, x_middle, x_inner, x_column, X_ALONG, X_ACROSS)
+    grad_outer, grad_middle, grad_inner, grad_column = aligned(
+        grad_outer, grad_middle, grad_inner, grad_column, GRAD_ALONG, GRAD_ACROSS
+    )
     i, j, k = locate(tl.program_id(0), middle, inner, ROWS)
     live, place = k < inner, i * out_outer + j * out_middle + k * out_inner
     slope, shift = tl.zeros((ROWS, BLOCK), tl.float32), tl.zeros((ROWS, BLOCK), tl.float32)
@@ -61,10 +66,17 @@ def norm_backward(
     grad_outer: tl.tensor, grad_middle: tl.tensor, grad_inner: tl.tensor, grad_column: tl.tensor,
     out_outer: tl.tensor, out_middle: tl.tensor, out_inner: tl.tensor,
     WIDTH: tl.constexpr, CENTERED: tl.constexpr, ROUNDING: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-    UNIT: tl.constexpr, X_UNIT: tl.constexpr, GRAD_UNIT: tl.constexpr, SUMS: tl.constexpr,
+    UNIT: tl.constexpr, SUMS: tl.constexpr, X_ALONG: tl.constexpr, X_ACROSS: tl.constexpr,
+    GRAD_ALONG: tl.constexpr, GRAD_ACROSS: tl.constexpr, ADDED_ALONG: tl.constexpr, ADDED_ACROSS: tl.constexpr,
 ) -> None:  # fmt: skip
     inner = multiple(inner, UNIT)
-    x_column, grad_column = multiple(x_column, X_UNIT), multiple(grad_column, GRAD_UNIT)
+    x_outer, x_middle, x_inner, x_column = aligned(x_outer, x_middle, x_inner, x_column, X_ALONG, X_ACROSS)
+    grad_outer, grad_middle, grad_inner, grad_column = aligned(
+        grad_outer, grad_middle, grad_inner, grad_column, GRAD_ALONG, GRAD_ACROSS
+    )
+    added_outer, added_middle, added_inner, added_column = aligned(
+        added_outer, added_middle, added_inner, added_column, ADDED_ALONG, ADDED_ACROSS
+    )
     blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     program = tl.program_id(0) // blocks
     column = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)[None, :]

@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from fusetune_kernels.norms.gpu_rows import COUNTS, locate, multiple, read, row_sum, scale
+from fusetune_kernels.backends.triton_math import multiple
+from fusetune_kernels.norms.gpu_rows import COUNTS, aligned, locate, read, row_sum, scale
 
 
 @triton.jit
@@ -27,9 +28,14 @@ def norm_forward(
     added_outer: tl.tensor, added_middle: tl.tensor, added_inner: tl.tensor, added_column: tl.tensor,
     out_outer: tl.tensor, out_middle: tl.tensor, out_inner: tl.tensor,
     WIDTH: tl.constexpr, CENTERED: tl.constexpr, ROUNDING: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-    UNIT: tl.constexpr, X_UNIT: tl.constexpr,
+    UNIT: tl.constexpr,
+    X_ALONG: tl.constexpr, X_ACROSS: tl.constexpr, ADDED_ALONG: tl.constexpr, ADDED_ACROSS: tl.constexpr,
 ) -> None:  # fmt: skip
-    inner, x_column = multiple(inner, UNIT), multiple(x_column, X_UNIT)
+    inner = multiple(inner, UNIT)
+    x_outer, x_middle, x_inner, x_column = aligned(x_outer, x_middle, x_inner, x_column, X_ALONG, X_ACROSS)
+    added_outer, added_middle, added_inner, added_column = aligned(
+        added_outer, added_middle, added_inner, added_column, ADDED_ALONG, ADDED_ACROSS
+    )
     i, j, k = locate(tl.program_id(0), middle, inner, ROWS)
     live, place = k < inner, i * out_outer + j * out_middle + k * out_inner
     x_at, added_at = i * x_outer + j * x_middle + k * x_inner, i * added_outer + j * added_middle + k * added_inner

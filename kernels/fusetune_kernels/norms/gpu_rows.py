@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from fusetune_kernels.backends.triton_math import multiple
+
 COUNTS = ["rows", "tiles", "programs", "middle", "inner", "out_outer", "out_middle", "out_inner"]
 
 
@@ -16,9 +18,12 @@ def locate(tile: tl.tensor, middle: tl.tensor, inner: tl.tensor, ROWS: tl.conste
 
 
 @triton.jit
-def multiple(value: tl.tensor, UNIT: tl.constexpr) -> tl.tensor:
-    """`value`, which is a multiple of UNIT. Knowing that, Triton reads UNIT adjacent rows of a column in one load."""
-    return value // UNIT * UNIT if UNIT > 1 else value
+def aligned(
+    outer: tl.tensor, middle: tl.tensor, inner: tl.tensor, column: tl.tensor, ALONG: tl.constexpr, ACROSS: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """A tensor's strides, such that one load takes ALONG elements of a row, or else ACROSS rows of a column."""
+    outer, middle = multiple(outer, ALONG * ACROSS), multiple(middle, ALONG * ACROSS)
+    return outer, middle, multiple(inner, ALONG), multiple(column, ACROSS)
 
 
 @triton.jit
