@@ -68,7 +68,7 @@ def run(name, point, params):
 
 @interpreted
 @pytest.mark.parametrize("transpose", ["none", "0-1", "1-2", "0-2"])
-@pytest.mark.parametrize(("name", "options"), [("rms_norm", {"residual": True}), ("layer_norm", {})])
+@pytest.mark.parametrize(("name", "options"), [("rms_norm", {"residual": True}), ("layer_norm", {"training": True})])
 def test_forward_moves_the_least_bytes(name, options, transpose):
     moved, least = run(name, {"seq_len": 5, "batch": 3, "hidden_size": 200, "transpose": transpose} | options, {})
     assert moved == least

@@ -97,7 +97,7 @@ def round_trip(kernel, problem):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("rms_norm", {"rounding": "llama", "weight": "fp32"}),
+        ("rms_norm", {"rounding": "llama", "weight": "fp32", "training": True}),
         ("rms_norm", {"residual": True, "frozen": True, "dtype": "fp32", "weight": "fp32"}),
         ("layer_norm", {"weight": "none", "bias": "fp16"}),
     ],
@@ -129,7 +129,8 @@ def test_a_recorded_call_can_be_made_again():
 def test_the_same_rows_are_one_problem():
     found = [problems_of(torch.randn(shape)) for shape in ((6, 8), (1, 6, 8), (6, 1, 8), (1, 1, 6, 8))]
     assert found[1:] == found[:-1]
-    assert found[0][0] == find_kernel("rms_norm").problem({"dtype": "fp32", "seq_len": 6, "hidden_size": 8})
+    point = {"dtype": "fp32", "seq_len": 6, "hidden_size": 8, "training": True}
+    assert found[0][0] == find_kernel("rms_norm").problem(point)
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -13,6 +13,7 @@ KERNEL = Kernel(
         *problems.AXES,
         Axis("bias", "same", "option", problems.PARAMETER_DTYPES, "the bias's dtype"),
     ),
+    added_axes=problems.ADDED_AXES,
     normalize=problems.normalize,
     make_inputs=problems.make_inputs,
     reference=lambda problem, *args: reference.norm(*args),

@@ -5,7 +5,8 @@ from typing import Any
 
 from fusetune_kernels.description import Sweep
 
-_BOTH_PASSES: Sweep = {"dtype": ["fp32", "bf16", "fp16"], "pass": ["forward", "backward"]}
+BOTH_FORWARDS: Sweep = {"training": [False, True]}  # backward has no such option, and is planned once
+_BOTH_PASSES: Sweep = {"dtype": ["fp32", "bf16", "fp16"], "pass": ["forward", "backward"], **BOTH_FORWARDS}
 TYPICAL: Sweep = {**_BOTH_PASSES, "seq_len": [2048], "batch": [2], "hidden_size": [4096]}
 FULL: list[Sweep] = [
     {**_BOTH_PASSES, "seq_len": [1, 16, 256, 2048, 16384], "hidden_size": [768, 2048, 4096, 8192]},

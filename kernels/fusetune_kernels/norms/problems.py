@@ -32,7 +32,9 @@ AXES = (
     Axis("grad_layout", "dense", "layout", ("dense", *_UNUSUAL), "how the incoming gradient is stored"),
     Axis("weight", "same", "option", PARAMETER_DTYPES, "the weight's dtype"),
     Axis("frozen", False, "option", help="backward gives the input's gradient alone"),
+    Axis("training", False, "option", help="forward also saves the statistics that backward needs"),
 )
+ADDED_AXES = ("training",)
 
 
 def shape_of(p: Params | Problem) -> tuple[int, int, int]:
@@ -64,6 +66,7 @@ def _collapse(p: dict[str, Any], leading: Sequence[int], layout: str, grad_layou
     for name in {"weight", "bias"} & p.keys():
         p[name] = "same" if p[name] == p["dtype"] else p[name]
     p["frozen"] = backward and p["frozen"] and (p["weight"] != "none" or p.get("bias", "none") != "none")
+    p["training"] = not backward and p["training"]
     if "rounding" in p and p["weight"] == "none":
         p["rounding"] = "once"
     return p
@@ -91,6 +94,7 @@ def describe(kernel: Kernel, key: object, *args: Any) -> Problem:
         "weight": "none" if weight is None else dtype_name(weight.dtype),
         "bias": "none" if bias is None else dtype_name(bias.dtype),
         "frozen": not form.training,
+        "training": form.training,
         "rounding": form.rounding,
         "residual": added is not None,
     }
@@ -115,8 +119,13 @@ def make_inputs(p: Problem, device: torch.device) -> tuple[Any, ...]:
         for kind in (parameter_dtype(p, "weight"), parameter_dtype(p, "bias"))
     )
     added = torch.randn(shape, dtype=dtype, device=device) if p.axes.get("residual") else None
-    form = Form("bias" in p.axes, shape[2:], 1e-5, p.axes.get("rounding", "once"), backward and not p["frozen"])
+    training = not p["frozen"] if backward else bool(p.axes.get("training"))
+    form = Form("bias" in p.axes, shape[2:], 1e-5, p.axes.get("rounding", "once"), training)
     if not backward:
+        if training and p["transpose"] != "expanded":
+            # Standard normal rows all have statistics near 0 and 1, and wrong ones would pass the check.
+            per_row = torch.rand((2, *shape[:2], 1), dtype=dtype, device=device)
+            x.mul_(0.5 + 2 * per_row[0]).add_(2 * per_row[1] - 1)
         return x, weight, bias, added, None, None, form
     grad = random_tensor(shape, p["grad_layout"].replace("dense", "none"), ORDERS, _output_dtype(p), device)
     return x, weight, bias, added, grad, reference.pack(x, reference.moments(x, form), form), form
@@ -127,10 +136,10 @@ def moved_bytes(p: Problem) -> int:
     kinds = [parameter_dtype(p, name) for name in ("weight", "bias")]
     weight, bias = (0 if kind is None else p["hidden_size"] * kind.itemsize for kind in kinds)
     x, residual = item * (1 if p["transpose"] == "expanded" else elements), item * elements * p.axes.get("residual", 0)
-    if p.pass_ == "forward":
-        return x + weight + bias + elements * out_item + 2 * residual
-    grad = out_item * (1 if p["grad_layout"] == "expanded" else elements)
     stats = 4 * p["seq_len"] * p["batch"] * (1 + ("bias" in p.axes))
+    if p.pass_ == "forward":
+        return x + weight + bias + elements * out_item + 2 * residual + (stats if p.axes.get("training") else 0)
+    grad = out_item * (1 if p["grad_layout"] == "expanded" else elements)
     return x + grad + stats + weight + residual + elements * item + (0 if p["frozen"] else weight + bias)
 
 

@@ -14,6 +14,7 @@ KERNEL = Kernel(
         Axis("rounding", "once", "option", geometry.ROUNDINGS, "where the result is rounded, which differs by model"),
         Axis("residual", False, "option", help="add a residual first, and return the sum too"),
     ),
+    added_axes=problems.ADDED_AXES,
     normalize=problems.normalize,
     make_inputs=problems.make_inputs,
     reference=lambda problem, *args: reference.norm(*args),
