@@ -4,13 +4,18 @@ import pytest
 import torch
 import torch._dynamo.testing
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusetune_kernels as fk
+from fusetune.plan.grids import expand, locate
+from fusetune.plan.presets import presets_of
 from fusetune_core.errors import InputError
+from fusetune_kernels.kronecker.problems import describe
 from fusetune_kernels.kronecker.tuning import KERNEL
+from fusetune_kernels.runtime.devices import tf32_allowed
 from support.implementations import HAS_GPU
 from support.interpreter import traffic
-from support.targets import CI_TARGETS, DEVICES, SHARED_BYTES, launches, sample_space
+from support.targets import CI_TARGETS, DEVICES, SHARED_BYTES, launches, matmul_precision, sample_space
 
 
 def updated(factors, grad, beta):
@@ -32,7 +37,9 @@ def test_matches_fp64(under, dtype, shape, layout):
     factors = {"rows": [left, right], "columns": [left.T, right], "strided": [left, right.repeat(1, 2)[:, ::2]]}[layout]
     expected = updated([each.double() for each in factors], grad, 0.9)
     assert fk.update_kronecker_factors(factors, grad, 0.9) is None
-    assert_close(factors, [each.float() for each in expected])
+    for factor, exact, depth in zip(factors, expected, reversed(shape), strict=True):
+        lost = depth * 2**-24  # tensor cores truncate their sums, so the error grows with each term
+        assert_close(factor, exact.float(), rtol=1.3e-6 + lost, atol=1e-5 + lost)
 
 
 @pytest.mark.parametrize("beta", [0.0, 0.3, 0.5, 0.95, 1.0])
@@ -69,6 +76,67 @@ def test_the_matmul_precision_is_part_of_the_problem_and_beta_is_not():
         torch.set_float32_matmul_precision(before)
     assert [call.problem["tf32"] for call in calls] == [False, False, True]
     assert calls[0].problem == calls[1].problem
+
+
+@pytest.mark.parametrize("precision", ["highest", "high"])
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+def test_the_preset_covers_a_call_whatever_the_matmul_precision(dtype, precision):
+    swept = {job.problem for job in expand(presets_of([locate("kronecker")])["kronecker-full"])}
+    args = KERNEL.make_inputs(KERNEL.problem({"dtype": dtype}), torch.device("meta"))
+    with matmul_precision(precision):
+        called = describe(KERNEL, None, *args)
+    assert called in swept
+    assert called == KERNEL.problem({"dtype": dtype, "tf32": precision == "high"})
+    assert called["tf32"] is ((dtype, precision) == ("fp32", "high"))
+
+
+class Products(TorchDispatchMode):
+    """Notes the dtypes of each matrix product, and whether TF32 was allowed while it ran."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, operator, types, args=(), named=None):
+        result = operator(*args, **(named or {}))
+        if operator.overloadpacket is torch.ops.aten.mm:
+            self.seen.append((args[0].dtype, result.dtype, tf32_allowed()))
+        return result
+
+
+@pytest.mark.parametrize(
+    ("dtype", "capability", "fp16_sums", "multiplied"),
+    [
+        ("bf16", (9, 0), True, torch.bfloat16),
+        ("fp16", (8, 0), False, torch.float16),
+        ("fp16", (8, 0), True, torch.float32),
+        ("bf16", (7, 5), False, torch.float32),
+    ],
+)
+def test_pytorch_multiplies_a_half_gradient_as_it_is_where_it_can(
+    monkeypatch, dtype, capability, fp16_sums, multiplied
+):
+    """It leaves the matmul precision alone too, which other threads of a job are reading."""
+    problem = KERNEL.problem({"dtype": dtype, "rows": 8, "columns": 24})
+    args = KERNEL.make_inputs(problem, torch.device("meta"))
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(torch._C, "_get_cublas_allow_fp16_accumulation", lambda: fp16_sums)
+    with matmul_precision("high"), Products() as products:
+        KERNEL.implementation("torch").prepare(problem, {}, *args)(*args)
+    assert products.seen == [(multiplied, torch.float32, True)] * 2
+
+
+def test_pytorchs_products_of_halves_update_the_right_factors(monkeypatch):
+    grad = torch.randint(-5, 6, (8, 24)).bfloat16()
+    factors, mm = factors_for(grad), torch.mm
+    expected = updated(factors, grad, 0.75)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    monkeypatch.setattr(torch, "mm", lambda a, b, out_dtype: mm(a.to(out_dtype), b.to(out_dtype)))  # no CPU has it
+    args = *factors, grad, 0.25
+    KERNEL.implementation("torch").prepare(KERNEL.problem({"dtype": "bf16"}), {}, *args)(*args)
+    assert_close(factors, expected, rtol=0, atol=0)
 
 
 def test_autograd_sees_the_write_and_records_nothing(under):

@@ -21,12 +21,13 @@ AXES = (
     Axis("columns", 1024),
     Axis("transpose", "none", "layout", ("none", "0-1", "strided"), "how the gradient is stored"),
     Axis("factor_dtype", "fp32", "option", ("fp32",)),
-    Axis("tf32", False, "option", help="whether torch's matmul precision allows TF32"),
+    Axis("tf32", False, "option", help="whether torch's matmul precision allows TF32, for an fp32 gradient"),
 )
 
 
 def normalize(p: dict[str, Any]) -> dict[str, Any]:
-    return p | {"transpose": simplest_layout((p["rows"], p["columns"]), p["transpose"], ORDERS)}
+    layout = simplest_layout((p["rows"], p["columns"]), p["transpose"], ORDERS)
+    return p | {"transpose": layout, "tf32": p["tf32"] and p["dtype"] == "fp32"}
 
 
 def describe(
@@ -40,7 +41,7 @@ def describe(
             "columns": grad.shape[1],
             "transpose": name_layout(grad.shape, grad.stride(), ORDERS),
             "factor_dtype": dtype_name(left.dtype),
-            "tf32": tf32_allowed(),
+            "tf32": tf32_allowed() and grad.dtype == torch.float32,
         }
     )
 

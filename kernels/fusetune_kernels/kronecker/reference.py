@@ -6,8 +6,9 @@ from fusetune_kernels.runtime.devices import tf32_allowed
 
 
 def update(left: torch.Tensor, right: torch.Tensor, grad: torch.Tensor, weight: float, *, tf32: bool) -> None:
-    """`tf32` differs from the process's setting only while a sweep measures the other one."""
-    before = torch.backends.cuda.matmul.fp32_precision if tf32 != tf32_allowed() else None
+    """The process's setting is changed only while a sweep measures the other one. TF32 holds half values exactly."""
+    differs = grad.dtype == torch.float32 and tf32 != tf32_allowed()
+    before = torch.backends.cuda.matmul.fp32_precision if differs else None
     if before is not None:
         torch.backends.cuda.matmul.fp32_precision = "tf32" if tf32 else "ieee"
     try:
