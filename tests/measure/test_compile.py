@@ -112,7 +112,9 @@ def test_a_target_has_several_spellings():
 def test_access_widths_in_the_forms_that_small_kernels_do_not_emit():
     from fusetune.measure.binaries import access_widths
 
-    assert access_widths("ld.global.L1::evict_last.L2::cache_hint.v2.b32 {\nst.shared.v4.b32 [") == (64, 0)
+    assert access_widths(
+        "ld.global.L1::evict_last.L2::cache_hint.v2.b32 { %r1, %r2 }, [ %rd1 ];\nst.shared.v4.b32 ["
+    ) == (64, 0)
     assert access_widths("cp.async.cg.shared.global [ %r1 + 0 ], [ %rd2 + 0 ], 0x10, %r3;") == (128, 0)
     assert access_widths("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%rd1") == (0, 128)
     assert access_widths("global_load_ushort v1\nbuffer_store_dwordx4 v[0:3]") == (16, 128)
@@ -121,9 +123,11 @@ def test_access_widths_in_the_forms_that_small_kernels_do_not_emit():
 def test_a_wide_weight_does_not_hide_a_narrow_input_nor_a_statistic_a_wide_one():
     from fusetune.measure.binaries import access_widths
 
-    wide, narrow, statistic = "ld.global.v4.b32 {\n", "ld.global.b16 {\n", "ld.global.b32 {\n"
-    assert access_widths(16 * narrow + 8 * wide) == (16, 0)  # bf16 rows, with an fp32 weight and bias
-    assert access_widths(3 * wide + 2 * statistic) == (128, 0)
+    def loads(count, kind):
+        return "".join(f"ld.global.{kind} {{ %r1 }}, [ %rd{n} + 0 ];\n" for n in range(count))
+
+    assert access_widths(loads(16, "b16") + loads(8, "v4.b32")) == (16, 0)  # bf16 rows, with an fp32 weight and bias
+    assert access_widths(loads(3, "v4.b32") + 16 * loads(2, "b32")) == (128, 0)
 
 
 def test_a_gpu_bench_compiles_ahead_in_the_background(tmp_path, monkeypatch):

@@ -14,7 +14,7 @@ from triton.compiler.compiler import make_backend
 
 from fusetune.measure.standin import Binary
 
-_PTX_ACCESS = re.compile(r"\b(ld|st)(?:\.[\w:]+)*?\.global(?:\.[\w:]+)*?(?:\.v(\d))?\.[bfsu](\d+)\s")
+_PTX_ACCESS = re.compile(r"\b(ld|st)(?:\.[\w:]+)*?\.global(?:\.[\w:]+)*?(?:\.v(\d))?\.[bfsu](\d+)\s[^[]*\[([^]]*)\]")
 _PTX_CONSTANT = re.compile(r"\bld\.global\.nc\.[bu]32\b")  # how a cosine reads its table of digits
 _BULK_ACCESSES = 8  # one bulk copy moves a whole tile, which would take a thread several accesses
 _PTX_ASYNC = re.compile(r"\bcp\.async\.c[ag]\.shared\.global\S*\s*\[[^]]*\],\s*\[[^]]*\],\s*(\w+)")
@@ -34,7 +34,8 @@ def access_widths(assembly: str) -> tuple[int, int]:
     """Bits in the typical global load and store of PTX or AMDGCN. A bulk tensor copy counts as 128."""
     loads: list[int] = []
     stores: list[int] = []
-    for kind, count, bits in _PTX_ACCESS.findall(_PTX_CONSTANT.sub("", assembly)):
+    # An address counts once: Triton may load a row's statistics again for each element.
+    for kind, count, bits, _ in set(_PTX_ACCESS.findall(_PTX_CONSTANT.sub("", assembly))):
         (loads if kind == "ld" else stores).append(int(count or 1) * int(bits))
     loads += [8 * int(size, 0) for size in _PTX_ASYNC.findall(assembly)]
     for target in re.findall(r"\bcp\.async\.bulk\.tensor\.\dd\.(shared|global)", assembly):
