@@ -27,7 +27,7 @@ def squeezed(text):
 
 def test_show_gives_winners_and_layout_advice(tune):
     out = squeezed(tune("show"))
-    assert "1024 none triton block=64 stages=1 warps=4 10.0 1,678 2.00× 3.00×" in out
+    assert "1024 none block=64 10.0 µs 1,678 2.00× 3.00×" in out
     assert "transpose=2-3 +50.0% +50.0% 1" in out
     (row,) = json.loads(tune("show ROPE --seq-len 2048 --dtype BFloat16 --json"))
     assert row["decision"]["time_us"]["value"] == pytest.approx(20)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from fusetune.select import publish
 from fusetune_core.axes import Axis
-from fusetune_core.records import Study
+from fusetune_core.records import NOISY, Study
 from fusetune_core.words import Config, Device, Environment, Problem
 from support import history
 
@@ -61,3 +61,16 @@ def fill_markup(store):
     publish(store, reviewed_against=None, who=MARKUP, note=MARKUP)
     store.rules.ban(MARKUP, best, problem=studies[-1].problem, who=MARKUP, reason=MARKUP)
     return studies
+
+
+def fill_noisy(store):
+    """Four quiet problems that gain 2×, one of them with an option that the rest omit, and a noisy one of 1000×."""
+    fill_times(store, [({"seq_len": n}, n * 1e-8) for n in (512, 1024, 2048)])
+    store.add_run(run := history.make_run())
+    plain = history.make_study()
+    problem = replace(plain.problem, options=(("training", True), *plain.problem.options))
+    training = replace(plain, problem=problem, axes=(*plain.axes, Axis("training", False, "option")))
+    store.add_round(training, history.make_round(run, {history.config(128): 1e-5, history.DEFAULT: 2e-5}, noise=0))
+    noisy, times = history.make_study(seq_len=4096), {history.config(64): 1e-4, history.DEFAULT: 0.1}
+    store.add_round(noisy, history.make_round(run, times, noise=0, notes={NOISY: "waited for a core"}))
+    return noisy

@@ -35,9 +35,10 @@ METRICS = {
 class Cell(NamedTuple):
     x: Scalar
     y: Scalar
-    value: float
+    value: float | None  # None if all of its problems are noisy
     problems: int
     link: str
+    noisy: int = 0  # more problems, which the value leaves out
 
 
 class Step(NamedTuple):
@@ -47,6 +48,7 @@ class Step(NamedTuple):
     time: float
     torch_time: float | None
     link: str
+    noisy: bool = False
 
 
 class Dot(NamedTuple):
@@ -58,27 +60,33 @@ class Dot(NamedTuple):
     flops: int
     time: float
     link: str
+    noisy: bool = False
 
 
 def heat_map(
     x: str, xs: Sequence[Scalar], y: str, ys: Sequence[Scalar], cells: Sequence[Cell], metric: Metric
 ) -> Figure | None:
-    """Colour follows the logarithm, as the values span orders of magnitude. Unmeasured cells stay blank."""
+    """Colour follows the logarithm, as the values span orders of magnitude. Unmeasured cells stay blank.
+
+    A cell whose problems are all noisy has a mark and no colour.
+    """
     if not cells:
         return None
-    found = {(cell.x, cell.y): cell for cell in cells}
+    found = {(cell.x, cell.y): cell for cell in cells if cell.value}
 
     def grid(read: Callable[[Cell], Any], blank: Any = "") -> list[list[Any]]:
         return [[read(found[i, j]) if (i, j) in found else blank for i in xs] for j in ys]
 
     def label(cell: Cell) -> str:
-        return f"<b>{metric.text(cell.value)}</b><br>{units.count(cell.problems, 'problem')}"
+        noisy = f", {cell.noisy:,} noisy" * bool(cell.noisy)
+        return f"<b>{metric.text(cell.value)}</b><br>{units.count(cell.problems, 'problem')}{noisy}"
 
     def describe(cell: Cell) -> str:
         basis = f"geometric mean of {cell.problems:,} problems" if cell.problems > 1 else "one problem"
+        basis += f"; {cell.noisy:,} noisy left out" * bool(cell.noisy)
         return hover(f"{metric.name}: {metric.text(cell.value)}", f"{x} {spell(cell.x)}, {y} {spell(cell.y)}", basis)
 
-    logs = [math.log2(cell.value) for cell in cells]
+    logs = [math.log2(cell.value) for cell in cells if cell.value] or [0.0]
     if metric.is_ratio:
         reach = max(0.25, *map(abs, logs))
         low, high, colours = -reach, reach, diverging.RdBu[1:-1]
@@ -87,7 +95,7 @@ def heat_map(
     ticks = [low + (high - low) * i / 4 for i in range(5)]
     trace = {
         "type": "heatmap",
-        "z": grid(lambda cell: math.log2(cell.value), None),
+        "z": grid(lambda cell: cell.value and math.log2(cell.value), None),
         "text": grid(label),
         "texttemplate": "%{text}" if len(xs) <= 12 and len(xs) * len(ys) <= MAX_LABELLED_CELLS else "",
         "textfont": {"size": 12},
@@ -97,17 +105,26 @@ def heat_map(
         "customdata": grid(lambda cell: cell.link),
         "xgap": 3,
         "ygap": 3,
+        "showscale": bool(found),
         "zmin": low,
         "zmax": high,
         "colorscale": _scale(colours),
         "reversescale": not metric.higher_is_faster,
         "colorbar": _colour_bar(ticks, [metric.text(2**tick) for tick in ticks]),
     }
+    data = [trace]
+    ranges: list[dict[str, Any]] = [{}, {}]
+    if noisy := [cell for cell in cells if not cell.value]:
+        texts = [hover("Noisy: no figure", f"{x} {spell(cell.x)}, {y} {spell(cell.y)}") for cell in noisy]
+        places = [xs.index(cell.x) for cell in noisy], [ys.index(cell.y) for cell in noisy]
+        data.append(style.noisy_points(*places, hovertext=texts, customdata=[cell.link for cell in noisy]))
+        ranges = [{"range": [-0.5, len(side) - 0.5]} for side in (xs, ys)]
     return style.figure(
-        [trace],
+        data,
+        showlegend=bool(noisy),
         height=max(270, min(90 + 62 * len(ys), 720)),
-        xaxis=style.named_axis(x, (plain(value, 20) for value in xs), tickfont={"color": style.TEXT}),
-        yaxis=style.named_axis(y, (plain(value, 20) for value in ys), tickfont={"color": style.TEXT}),
+        xaxis=style.named_axis(x, (plain(value, 20) for value in xs), tickfont={"color": style.TEXT}, **ranges[0]),
+        yaxis=style.named_axis(y, (plain(value, 20) for value in ys), tickfont={"color": style.TEXT}, **ranges[1]),
     )
 
 
@@ -124,10 +141,11 @@ def scaling(axis: str, curves: Mapping[str, Sequence[Step]]) -> Figure | None:
     steps = [step for curve in curves.values() for step in curve]
     if not steps:
         return None
-    times = [time for step in steps for time in (step.time, step.torch_time) if time]
+    times = [time for step in steps for time in (step.time, not step.noisy and step.torch_time) if time]
     scale, unit = units.time_unit(min(times))
     data = []
-    for i, (name, curve) in enumerate(curves.items()):
+    for i, (name, whole) in enumerate(curves.items()):
+        curve = [step for step in whole if not step.noisy]
         sizes = [step.size for step in curve]
         shared = {
             "legendgroup": str(i),
@@ -151,6 +169,10 @@ def scaling(axis: str, curves: Mapping[str, Sequence[Step]]) -> Figure | None:
             ),
         ]
     data.append(style.scatter([None], [None], "lines", name="PyTorch", line={"color": style.MUTED, "dash": "dot"}))
+    if noisy := [(name, step) for name, curve in curves.items() for step in curve if step.noisy]:
+        texts = [hover(f"{axis} {spell(s.size)}", name, f"noisy: {units.duration(s.time)}") for name, s in noisy]
+        places = [step.size for _, step in noisy], [step.time / scale for _, step in noisy]
+        data.append(style.noisy_points(*places, hovertext=texts, customdata=[step.link for _, step in noisy]))
     sizes = sorted({step.size for step in steps})
     ticks = {"tickvals": sizes, "ticktext": [f"{size:,}" for size in sizes]} if len(sizes) <= 10 else {}
     return style.figure(
@@ -178,7 +200,7 @@ def roofline(dots: Sequence[Dot], peak_bytes_per_s: float | None, peak_flops: Ma
         name = f"Copy, {units.bandwidth(peak_bytes_per_s)}"
         data.append(style.scatter((left, right), slope, "lines", name=name, line={"color": style.MUTED, "width": 2}))
     for i, dtype in enumerate(sorted({dot.dtype for dot in dots})):
-        own = [dot for dot in dots if dot.dtype == dtype]
+        own = [dot for dot in dots if dot.dtype == dtype and not dot.noisy]
         data.append(
             style.scatter(
                 (dot.flops / dot.bytes for dot in own),
@@ -197,6 +219,10 @@ def roofline(dots: Sequence[Dot], peak_bytes_per_s: float | None, peak_flops: Ma
                 name = f"{plain(dtype, 20)} matmul, {units.throughput(peak)}"
                 line = {"color": style.marker(i)["color"], "width": 2, "dash": "dash"}
                 data.append(style.scatter((ridge, right), [peak / 1e9] * 2, "lines", name=name, line=line))
+    if noisy := [dot for dot in dots if dot.noisy]:
+        texts = [hover(f"Noisy: {_rates(dot, None)}", *dot.lines) for dot in noisy]
+        places = [dot.flops / dot.bytes for dot in noisy], [dot.flops / dot.time / 1e9 for dot in noisy]
+        data.append(style.noisy_points(*places, hovertext=texts, customdata=[dot.link for dot in noisy]))
     return style.figure(
         data,
         height=400,

@@ -25,6 +25,7 @@ class Pair(NamedTuple):
     before: float
     after: float
     link: str
+    noisy: bool = False
 
 
 def bars(rows: Sequence[Bars], series: Sequence[str], title: str) -> Figure | None:
@@ -75,7 +76,7 @@ def changes(pairs: Sequence[Pair], margin: float) -> Figure | None:
         (f"Within {margin:.0%}", 1 / (1 + margin), 1 + margin),
     )
     for i, (name, low, high) in enumerate(bands):
-        if side := [pair for pair in pairs if low < pair.before / pair.after <= high]:
+        if side := [pair for pair in pairs if low < pair.before / pair.after <= high and not pair.noisy]:
             times = (f"A {units.duration(pair.before)}, B {units.duration(pair.after)}" for pair in side)
             data.append(
                 style.scatter(
@@ -88,6 +89,10 @@ def changes(pairs: Sequence[Pair], margin: float) -> Figure | None:
                     customdata=[pair.link for pair in side],
                 )
             )
+    if noisy := [pair for pair in pairs if pair.noisy]:
+        places = [pair.before / scale for pair in noisy], [pair.before / pair.after for pair in noisy]
+        texts = [hover("Noisy on A or B", *pair.lines) for pair in noisy]
+        data.append(style.noisy_points(*places, hovertext=texts, customdata=[pair.link for pair in noisy]))
     level = {"xref": "paper", "x0": 0, "x1": 1, "yref": "y", "y0": 1, "y1": 1}
     return style.figure(
         data,

@@ -92,6 +92,12 @@ def marker(series: int, size: float = 9) -> dict[str, Any]:
     return {"color": SERIES[series], "symbol": SYMBOLS[series], "size": size, "line": {"color": CARD, "width": 1}}
 
 
+def noisy_points(x: Iterable[Any], y: Iterable[Any], **settings: Any) -> dict[str, Any]:
+    """Results from a busy machine look the same in every figure: hollow, grey and joined to nothing."""
+    hollow = {"color": MUTED, "symbol": "circle-open", "size": 10, "line": {"width": 2}}
+    return scatter(x, y, "markers", name="Noisy", marker=hollow, **settings)
+
+
 def figure(data: list[dict[str, Any]], height: int, **layout: Any) -> Figure:
     shared = {
         "height": height,

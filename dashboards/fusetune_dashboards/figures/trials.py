@@ -30,6 +30,7 @@ class Attempt(NamedTuple):
     config: Config
     status: str
     time: float | None
+    noisy: bool = False
 
 
 def _lines(config: Config) -> list[str]:
@@ -85,23 +86,27 @@ def progress(attempts: Sequence[Attempt]) -> Figure | None:
         return None
     scale, unit = units.time_unit(min(time for *_, time in timed))
     times = [time / scale for *_, time in timed]
-    records = [(timed[0][0], times[0])]
-    for (number, *_), time in zip(timed, times, strict=True):
-        if time < records[-1][1]:
-            records.append((number, time))
-    records.append((len(attempts), records[-1][1]))
+    quiet, noisy = ([entry for entry in timed if entry[1].noisy == flag] for flag in (False, True))
+    records: list[tuple[int, float]] = []
+    for number, _, time in quiet:
+        if not records or time / scale < records[-1][1]:
+            records.append((number, time / scale))
+    records += [(len(attempts), time) for _, time in records[-1:]]
     best = {"color": style.ORANGE, "width": 2, "shape": "hv"}
     data = [
         style.scatter((x for x, _ in records), (y for _, y in records), "lines", name="Best so far", line=best),
         style.scatter(
-            (number for number, *_ in timed),
-            times,
+            (number for number, *_ in quiet),
+            (time / scale for *_, time in quiet),
             "markers",
             name="Trial",
             marker=style.marker(0, 8),
-            hovertext=[hover(f"Trial {n}: {units.duration(time)}", *_lines(each.config)) for n, each, time in timed],
+            hovertext=[hover(f"Trial {n}: {units.duration(time)}", *_lines(each.config)) for n, each, time in quiet],
         ),
     ]
+    if noisy:
+        texts = [hover(f"Trial {n}, noisy: {units.duration(time)}", *_lines(each.config)) for n, each, time in noisy]
+        data.append(style.noisy_points([n for n, *_ in noisy], [time / scale for *_, time in noisy], hovertext=texts))
     if failed := {number: each for number, each in enumerate(attempts, 1) if not each.time}:
         data.append(
             style.scatter(
@@ -117,6 +122,7 @@ def progress(attempts: Sequence[Attempt]) -> Figure | None:
     return style.figure(
         data,
         height=320,
+        showlegend=True,
         xaxis=style.axis("Trial (number)", tickformat="d", **({"dtick": 1} if len(attempts) < 12 else {})),
         yaxis=style.log_axis(f"Time a call ({unit})", times, domain=[0, 0.9 if failed else 1]),
         yaxis2={"domain": [0.92, 1], "range": [0, 1], "visible": False, "fixedrange": True},

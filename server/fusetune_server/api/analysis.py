@@ -49,7 +49,7 @@ def pivot(
     paging: Paged,
     by: Annotated[list[str], Query(min_length=1, max_length=4, description="An axis; twice for a heat map.")],
 ) -> Page[Json]:
-    """Geometric means over the studies that share values on some axes, for one kernel on one device."""
+    """Geometric means over the quiet studies that share values on some axes, for one kernel on one device."""
     catalog = store.catalog()
 
     def cells() -> list[select.Cell]:

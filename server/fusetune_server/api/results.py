@@ -73,8 +73,9 @@ def trials(
 
 @router.get("/studies/{study}/rounds")
 def rounds(study: str, store: Db, _: Reader, paging: Paged) -> Page[Json]:
-    """A study's interleaved rounds, oldest first. The last one decides."""
-    return paging.of(store.rounds(store.catalog().get(study).id), round_json)
+    """A study's interleaved rounds, oldest first. The last quiet one decides, or the last of all if none is quiet."""
+    found = store.rounds(store.catalog().get(study).id)
+    return paging.of(found, lambda each: {**round_json(each), "noisy": bool(each.noise), "noise": each.noise})
 
 
 @router.get("/studies/{study}/trials.csv", response_class=Response, responses=CSV)

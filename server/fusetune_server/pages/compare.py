@@ -71,11 +71,13 @@ def _results(catalog: Catalog, filters: Sequence[Filter], query: Query) -> Conte
         pairs.sort(key=lambda pair: pair.speedup, reverse=order == "faster")
     else:
         pairs.sort(key=lambda pair: min(pair.speedup, 1 / pair.speedup))
+    pairs.sort(key=lambda pair: pair.noisy)
     shown, pages = query.paged(pairs)
     return {
         "pairs": [(pair, labels.telling(pair.a.study.problem, pair.a.study.axes)) for pair in shown],
         "pages": pages,
-        "speedup": geometric_mean(pair.speedup for pair in pairs),
+        "speedup": geometric_mean(pair.speedup for pair in pairs if not pair.noisy),
+        "noisy": sum(pair.noisy for pair in pairs),
         "other_config": sum(not pair.same_config for pair in pairs),
         "only": (len(a) - len(pairs), len(b) - len(pairs)),
         "figure": ratios.changes(dots, MARGIN),
@@ -87,4 +89,4 @@ def _results(catalog: Catalog, filters: Sequence[Filter], query: Query) -> Conte
 def _dot(pair: Pair, query: Query) -> ratios.Pair:
     assert pair.a.decision is not None and pair.b.decision is not None
     times = pair.a.decision.time.value, pair.b.decision.time.value
-    return ratios.Pair(labels.lines(pair.a.study), *times, query.study(pair.b.id))
+    return ratios.Pair(labels.lines(pair.a.study), *times, query.study(pair.b.id), pair.noisy)

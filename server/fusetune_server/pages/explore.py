@@ -60,6 +60,7 @@ def views(store: Store, catalog: Catalog, of: Summary, query: Query) -> Context 
         dots = [_dot(row, query) for row in spread(rows, MAX_DOTS)]
         return {
             "problems": len(rows),
+            "noisy": sum(bool(row.noise) for row in rows),
             "heat": heat.gather(rows, values, query),
             "scaling": scaling.gather(rows, values, query),
             "roofline": landscape.roofline(dots, peak_bytes, peak_flops),
@@ -69,15 +70,14 @@ def views(store: Store, catalog: Catalog, of: Summary, query: Query) -> Context 
             "layout_axes": [axis.name for axis in rows[0].study.axes if axis.role == "layout"],
         }
 
-    return catalog.remember(("views", where, query.key, peak_bytes), compute)
+    return catalog.remember(("views", where, query.key, peak_bytes, *peak_flops.items()), compute)
 
 
 def _dot(row: StudyRow, query: Query) -> landscape.Dot:
     assert row.decision is not None
     study, link = row.study, query.study(row.id)
-    return landscape.Dot(
-        labels.lines(study), study.problem.dtype, study.bytes, study.flops, row.decision.time.value, link
-    )
+    work = study.problem.dtype, study.bytes, study.flops
+    return landscape.Dot(labels.lines(study), *work, row.decision.time.value, link, bool(row.noise))
 
 
 def _layouts(rows: Sequence[StudyRow], query: Query) -> Context | None:

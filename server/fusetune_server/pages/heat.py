@@ -25,10 +25,10 @@ def gather(rows: Sequence[StudyRow], values: Mapping[str, Sequence[Any]], query:
     found = {cell.values: cell for cell in pivot(rows, (x, y), [name])}
     cells = []
     for i, j in itertools.product(xs, ys):
-        if (cell := found.get((i, j))) and (value := cell.figures[name]):
+        if (cell := found.get((i, j))) and ((value := cell.figures[name]) or cell.noisy):
             several = query.link("/winners", **query.scope | {AXIS + x: i, AXIS + y: j})
-            link = several if cell.count > 1 else query.study(cell.study_id)
-            cells.append(landscape.Cell(i, j, value, cell.count, link))
+            link = several if cell.count + cell.noisy > 1 else query.study(cell.study_id)
+            cells.append(landscape.Cell(i, j, value, cell.count, link, cell.noisy))
     metric = landscape.METRICS[name]
     return {
         "figure": landscape.heat_map(x, xs, y, ys, cells, metric),
@@ -52,15 +52,14 @@ def _mixed(rows: Sequence[StudyRow], x: str, y: str, values: Mapping[str, Sequen
     for name in values:
         if name not in (x, y) and len(values[name]) > 1:
             first: dict[tuple[Any, Any], Any] = {}
-            points = (row.study.problem.axes for row in rows)
-            if any(first.setdefault((p.get(x), p.get(y)), p.get(name)) != p.get(name) for p in points):
+            if any(first.setdefault((r.value(x), r.value(y)), v := r.value(name)) != v for r in rows):
                 yield name
 
 
 def _axes(sample: Sequence[StudyRow], values: Mapping[str, Sequence[Any]], query: Query) -> tuple[str, str]:
     """The reader's axes, else the pair that makes the largest and fullest map. A first sweep is seldom a whole grid."""
     x, y = query.one_of("x", values), query.one_of("y", values)
-    columns = {name: [row.study.problem.axes.get(name) for row in sample] for name in values}
+    columns = {name: [row.value(name) for row in sample] for name in values}
 
     def merit(pair: tuple[str, str]) -> tuple[bool, float, int]:
         across, up = (len(values[name]) for name in pair)

@@ -30,6 +30,7 @@ def of(catalog: Catalog, query: Query) -> Context:
     everything = summaries(catalog)
     current = [each for each in everything if not each.stale]
     rows = [row for row in catalog.rows if not row.stale]
+    quiet = [row for row in rows if not row.noise] if any(each.noisy for each in current) else rows
     covered = {(row.device_id, row.study.problem.key) for row in rows if row.decision} if current != everything else ()
     lost = Counter(
         (row.study.problem.kernel, row.device_id, row.environment_id)
@@ -43,10 +44,10 @@ def of(catalog: Catalog, query: Query) -> Context:
     bars = [
         ratios.Bars(each.kernel, each.device.name, (each.over_default, each.over_torch), link(each))
         for each in current
-        if each.decided
+        if each.decided > each.noisy
     ]
-    if len(bars) == 1 and len(cells := pivot(rows, ("pass", "dtype"))) > 1:  # room to say where the gain is
-        (only,) = (each for each in current if each.decided)
+    if len(bars) == 1 and len(cells := pivot(quiet, ("pass", "dtype"))) > 1:  # room to say where the gain is
+        (only,) = (each for each in current if each.decided > each.noisy)
         for cell in cells:
             pass_, dtype = cell.values
             gains = cell.figures["over_default"], cell.figures["over_torch"]
@@ -57,9 +58,9 @@ def of(catalog: Catalog, query: Query) -> Context:
         "current": current,
         "link": link,
         "not_retuned": lost,
-        "totals": {name: geometric_mean(map(METRICS[name], rows)) for name in ("over_default", "over_torch")},
+        "totals": {name: geometric_mean(map(METRICS[name], quiet)) for name in ("over_default", "over_torch")},
         "gains": ratios.bars(bars[:MAX_BARS], ("Over the default", "Over PyTorch"), "Speed-up (×)"),
-        "best": [(row, labels.telling(row.study.problem, row.study.axes)) for row in _most_gained(rows)],
+        "best": [(row, labels.telling(row.study.problem, row.study.axes)) for row in _most_gained(quiet)],
         "study_link": query.study,
     }
 

@@ -50,6 +50,7 @@ def _shown(diff: TableDiff, catalog: Catalog, query: Query) -> Context:
     return {
         "differs": bool(diff),
         "counts": diff.counts,
+        "noisy": diff.noisy,
         "changes": [(each, _pairs(catalog, each.entry.problem), _link(catalog, each, query)) for each in changes],
         "pages": pages,
         "kinds": query.choice("kind", "Change", kinds),

@@ -24,9 +24,7 @@ def gather(rows: Sequence[StudyRow], values: Mapping[str, Sequence[Any]], query:
             along = name
             break
     shown = found[: len(style.SERIES)]
-    fixed = [
-        {name: curve[0].study.problem.axes.get(name) for name in values if _is_fixed(curve, name)} for curve in shown
-    ]
+    fixed = [{name: curve[0].value(name) for name in values if _is_fixed(curve, name)} for curve in shown]
     common = {name for name in values if fixed and all(each.get(name, ...) == fixed[0].get(name) for each in fixed)}
     curves = {
         labels.text([pair for pair in each.items() if pair[0] not in common]) or "Winner": [
@@ -47,7 +45,7 @@ def gather(rows: Sequence[StudyRow], values: Mapping[str, Sequence[Any]], query:
 
 
 def _is_fixed(curve: Sequence[StudyRow], axis: str) -> bool:
-    return curve[0].study.problem.axes.get(axis) == curve[-1].study.problem.axes.get(axis)
+    return curve[0].value(axis) == curve[-1].value(axis)
 
 
 def _curves(rows: Sequence[StudyRow], along: str, *, in_step: bool) -> list[list[StudyRow]]:
@@ -68,4 +66,4 @@ def _step(row: StudyRow, along: str, query: Query) -> landscape.Step:
     assert row.decision is not None
     time, gain = row.decision.time.value, row.decision.over_torch
     torch_time = time * gain.value if gain else None
-    return landscape.Step(row.study.problem[along], time, torch_time, query.study(row.id))
+    return landscape.Step(row.study.problem[along], time, torch_time, query.study(row.id), bool(row.noise))

@@ -27,13 +27,17 @@ def gather(store: Store, row: StudyRow, query: Query) -> Context:
     shown, pages = query.paged([pair for pair in ranked if query["verdict"] in ("", pair[1].verdict)])
 
     history = list(store.trial_rows([row.id]))
-    search = [trials.Attempt(t.trial.config, t.trial.status, t.median) for t in history if t.round_id is None]
+    search = [
+        trials.Attempt(t.trial.config, t.trial.status, t.median, bool(t.noise)) for t in history if not t.round_id
+    ]
     listed, trial_pages = query.paged(list(enumerate(history, 1)), "trial_page")
 
     timed = Counter(each.config.implementation for each in explanation.candidates if each.time and each.config.values)
     name = query.one_of(
         "implementation", study.spaces.keys() | timed.keys(), max(timed, key=timed.__getitem__, default="")
     )
+    own = [each for each in explanation.candidates if each.time and each.config.implementation == name]
+    plotted = [each for each in own if not each.noisy] or own
     return {
         "row": row,
         "title": labels.title(study.problem),
@@ -42,7 +46,8 @@ def gather(store: Store, row: StudyRow, query: Query) -> Context:
         "peak": store.peaks(study.device)[0],
         "intervals": trials.intervals(finalists[:MAX_FINALISTS]),
         "progress": trials.progress(search[:MAX_ATTEMPTS]),
-        "parallel": trials.parallel(study.spaces.get(name, {}), _times(explanation.candidates, name), winner),
+        "parallel": trials.parallel(study.spaces.get(name, {}), _times(plotted), winner),
+        "parallel_noise": "all" if own and plotted[0].noisy else "some" if len(plotted) < len(own) else "",
         "implementation": name,
         "implementations": query.choice("implementation", "Implementation", same(timed), name),
         "candidates": shown,
@@ -60,5 +65,5 @@ def _name(rank: int, candidate: Candidate, row: StudyRow) -> str:
     return f"#{rank} " + ("default" if candidate.config == row.study.default else "PyTorch" if name == TORCH else name)
 
 
-def _times(candidates: Sequence[Candidate], implementation: str) -> dict[Config, float]:
-    return {c.config: c.time.value for c in candidates if c.time and c.config.implementation == implementation}
+def _times(candidates: Sequence[Candidate]) -> dict[Config, float]:
+    return {c.config: c.time.value for c in candidates if c.time}

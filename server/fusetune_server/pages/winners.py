@@ -12,6 +12,7 @@ STATES = {
     "failing": "With failed trials",
     "undecided": "With no winner",
     "pinned": "Pinned",
+    "noisy": "Noisy",
     "stale": "Stale",
 }
 COLUMNS = {"time": "Time", "bytes_per_s": "Bandwidth", "over_default": "vs default", "over_torch": "vs PyTorch"}
@@ -63,7 +64,7 @@ def _others(query: Query) -> dict[str, str]:
 
 def table(rows: Sequence[StudyRow], facets: Facets, query: Query) -> Context:
     """An axis gets a column if the rows differ in it. The others are said once, above the table."""
-    values = {name: {row.study.problem.axes.get(name) for row in rows} for name in facets.values}
+    values = {name: {row.value(name) for row in rows} for name in facets.values}
     varied = [name for name, found in values.items() if len(found) > 1]
     devices = {row.study.device for row in rows}
     shared = [(name, value) for name, found in values.items() if len(found) == 1 for value in found - {None}]

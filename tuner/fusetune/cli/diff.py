@@ -49,9 +49,8 @@ def print_diff(found: "TableDiff") -> None:
         print_table(
             ["change", "problem", "device", "from", "to", ">from (µs)", ">to (µs)"],
             (
-                [change.kind, change.entry.problem, change.entry.device, _config(change.old), _config(change.new)]
-                + [number(entry.time_us if entry else None) for entry in (change.old, change.new)]
-                for change in found.changes[:MAX_ROWS]
+                [c.kind, c.entry.problem, c.entry.device, _config(c.old), _config(c.new), _time(c.old), _time(c.new)]
+                for c in found.changes[:MAX_ROWS]
             ),
         )
     if len(found.changes) > MAX_ROWS:
@@ -59,7 +58,13 @@ def print_diff(found: "TableDiff") -> None:
     for verb, bans in (("added", found.bans_added), ("removed", found.bans_removed)):
         for ban in bans:
             say(f"ban {verb}: {ban.config} for {ban.problem or ban.kernel} on {ban.device or 'every device'}")
+    if found.noisy:
+        say(f"Noisy entries: {found.noisy:,}. Each was chosen on a busy machine, and so records no time.")
     say(", ".join(f"{count:,} {kind}" for kind, count in found.counts.items()) if found else "The tables are the same.")
+
+
+def _time(entry: Entry | None) -> str:
+    return "–" if entry is None else "noisy" if entry.time_us is None else number(entry.time_us)
 
 
 def _config(entry: Entry | None) -> str:

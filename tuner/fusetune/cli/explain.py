@@ -60,6 +60,10 @@ def _print(found: "Explanation") -> None:
     say(f"{study.problem}\non {study.device}; {study.environment}\n")
     if row.stale:
         say(f"Stale: {row.stale}. An export leaves this result out.")
+    if row.noise:
+        say(f"Noisy: {row.noise}. Do not trust these figures. `tune run` times the problem again.")
+    if found.overruled:
+        say(f"A newer round was noisy ({found.overruled}), so it does not decide.")
     if decision is None:
         say("No winner: no finished round has a config that may be used. `tune run` goes on from here.")
     else:
@@ -79,7 +83,7 @@ def _print(found: "Explanation") -> None:
         (
             [
                 f"{each.config}{' (default)' * (each.config == study.default)}",
-                each.verdict,
+                each.verdict + " (noisy)" * each.noisy,
                 microseconds(each.time.value if each.time else None),
                 f"{microseconds(each.time.low)}–{microseconds(each.time.high)}" if each.time else "",
                 speedup(each.ratio),
@@ -101,7 +105,8 @@ def _print(found: "Explanation") -> None:
     for other in found.others:
         if other.decision:
             place = f"{other.study.device}{f' (stale: {other.stale})' * bool(other.stale)}"
-            say(f"On {place}: {other.decision.winner}, {microseconds(other.decision.time.value)} µs")
+            time = f"{microseconds(other.decision.time.value)} µs{' (noisy)' * bool(other.noise)}"
+            say(f"On {place}: {other.decision.winner}, {time}")
 
 
 def _lookup(answer: "Answer") -> str:
@@ -109,6 +114,8 @@ def _lookup(answer: "Answer") -> str:
         return f"A job runs the default: no usable entry is within {MAX_DISTANCE:g} doublings of this shape."
     if answer.source == "exact":
         return f"A job gets this problem's own entry: {answer.entry.config}"
+    if not answer.distance:
+        return f"A job borrows {answer.entry.config}, if it is valid here, from {answer.entry.problem}"
     return (
         f"A job borrows {answer.entry.config}, if it is valid at this size, from the nearest shape "
         f"({answer.distance:.2f} doublings away): {answer.entry.problem}"

@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fusetune.cli.common import print_table, say
+from fusetune.cli.problems import FIGURES, figures, print_problems
 from fusetune_core.errors import InputError
-from fusetune_core.words import spell
 from fusetune_dashboards.units import number
 
 if TYPE_CHECKING:
@@ -82,40 +81,25 @@ def first_line(text: str, limit: int = 100) -> str:
     return line if len(line) <= limit else f"{line[: limit - 1]}…"
 
 
+def causes(stale: str) -> str:
+    """Why results are stale, a line for each change."""
+    return re.sub(r", (?=\w+ changed from )", "\n", stale)
+
+
 def print_winners(rows: Sequence["StudyRow"]) -> None:
-    """A table for each kernel, device and environment. Axes with one value go in its title."""
+    """A table for each kernel, device and environment."""
     groups: dict[tuple[str, ...], list[StudyRow]] = {}
     for row in rows:
-        groups.setdefault((row.study.problem.kernel, row.device_id, row.environment_id), []).append(row)
+        groups.setdefault((row.kernel, row.device_id, row.environment_id), []).append(row)
     for group in groups.values():
-        first, points = group[0], [row.study.problem.axes for row in group]
-        names = dict.fromkeys(name for point in points for name in point)
-        varied = [name for name in names if len({point.get(name) for point in points}) > 1]
-        title = [
-            f"{first.study.problem.kernel} on {first.study.device}; {first.study.environment}",
-            " ".join(f"{name}={spell(points[0][name])}" for name in names if name not in varied),
-            f"stale: {first.stale} (--environment {first.environment_id})" if first.stale else "",
-        ]
-        typer.echo()
-        for line in filter(None, title):
-            say(line)
-        print_table(
-            [*varied, "winner", ">time (µs)", ">GB/s", ">vs default", ">vs PyTorch"],
-            (
-                [*(spell(point.get(name, "")) for name in varied), *_result(row)]
-                for point, row in zip(points, group, strict=True)
-            ),
-        )
+        first = group[0]
+        title = f"{first.kernel} on {first.study.device}\n{first.study.environment}"
+        if first.stale:
+            title += f"\nstale (--environment {first.environment_id}):\n{causes(first.stale)}"
+        print_problems(title, [row.study.problem for row in group], FIGURES, list(map(_result, group)), first.defaults)
 
 
 def _result(row: "StudyRow") -> list[str]:
-    decision = row.decision
-    if decision is None:
-        return [f"none yet: {row.trials} trials, {row.failures} failed", "", "", "", ""]
-    return [
-        f"{decision.winner}{' (pinned)' * decision.pinned}",
-        microseconds(decision.time.value),
-        number(row.bytes_per_s / 1e9 if row.bytes_per_s else None),
-        speedup(decision.over_default),
-        speedup(decision.over_torch),
-    ]
+    if row.decision is None:
+        return [f"none yet: {row.trials} trials, {row.failures} failed", *[""] * (len(FIGURES) - 1)]
+    return figures(row.study, row.decision)

@@ -6,14 +6,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fusetune.cli.common import DEFAULT_DB, Db, Json, print_json, print_table, say
+from fusetune.cli.common import DEFAULT_DB, Db, Json, print_json, say
+from fusetune.cli.grid import Row, print_grid, say_wrapped
 from fusetune.cli.planning import ANY_FLAG
-from fusetune.cli.results import Axes, DeviceName, EnvironmentName, KernelName, print_winners, read_filter
+from fusetune.cli.results import Axes, DeviceName, EnvironmentName, KernelName, causes, print_winners, read_filter
 from fusetune_core.errors import FusetuneWarning, InputError
 from fusetune_core.shapes import read_shapes
 from fusetune_core.table import Table
 from fusetune_core.words import spell
-from fusetune_dashboards.units import moment
+from fusetune_dashboards.units import count, moment
 
 if TYPE_CHECKING:
     from fusetune.select import LayoutCost
@@ -88,31 +89,30 @@ def _winners(store: "Store", where: "Filter", stale: bool, as_json: bool) -> Non
     for each in summarize(found):
         place = f"{each.kernel} on {each.device}"
         if each.stale:
-            say(f"{place}: {each.studies:,} results from {moment(each.updated)} are stale: {each.stale}")
+            say_wrapped(
+                f"{place}: {each.studies:,} results from {moment(each.updated)} are stale:\n{causes(each.stale)}"
+            )
         elif not stale:
             gains = {"the default": each.over_default, "PyTorch": each.over_torch}
             means = " and ".join(f"{gain:.2f}× over {name}" for name, gain in gains.items() if gain)
             counts = f"{each.decided:,} of {each.studies:,} problems decided in {each.trials:,} trials"
-            say(f"{place}: {counts}" + (f"; geometric mean {means}" if means else ""))
+            say_wrapped(f"{place}: {counts}" + (f"\ngeometric mean {means}" if means else ""))
+    if noisy := [row for row in rows if row.noise]:
+        say_wrapped(
+            f"Noisy: {len(noisy):,} of {count(len(rows), 'result')} ({noisy[0].noise}). Do not trust those figures; "
+            "the means and layout costs leave them out. `tune run` times them again."
+        )
 
 
 def _layouts(costs: list["LayoutCost"]) -> bool:
+    sections: dict[str, list[Row]] = {}
+    for c in costs:
+        row = c.pass_, f"{c.axis}={spell(c.value)}", _percent(c.cost - 1), _percent(c.worst - 1), f"{c.problems:,}"
+        sections.setdefault(f"{c.kernel} on {c.device}", []).append(row)
     if costs:
-        say("What each layout costs against the best one, both tuned")
-        print_table(
-            ["kernel", "device", "pass", "layout", ">mean", ">worst", ">problems"],
-            (
-                [
-                    c.kernel,
-                    c.device,
-                    c.pass_,
-                    f"{c.axis}={spell(c.value)}",
-                    *map(_percent, (c.cost - 1, c.worst - 1)),
-                    c.problems,
-                ]
-                for c in costs
-            ),
-        )
+        say("What each layout costs against the best one, both tuned\n")
+        print_grid(["pass", "layout", ">mean", ">worst", ">problems"], sections)
+        say()
     return bool(costs)
 
 
@@ -123,15 +123,14 @@ def _regret(store: "Store", where: "Filter", as_json: bool) -> None:
     if as_json:
         return print_json([each.to_json() for each in found])
     say("Each problem was left out in turn, and given the config of its nearest shape")
-    print_table(
-        ["kernel", "device", ">median regret", ">worst", ">measured", ">config untried", ">config fails", ">none near"],
-        (
-            [each.kernel, each.device, _percent(each.median), _percent(each.worst), *each.outcomes.values()]
-            for each in found
-        ),
-    )
+    sections: dict[str, list[Row]] = {}
+    for each in found:
+        row = each.kernel, _percent(each.median), _percent(each.worst), *map(str, each.outcomes.values())
+        sections.setdefault(str(each.device), []).append(row)
+    columns = ["kernel", ">median regret", ">worst", ">measured", ">config untried", ">config fails", ">none near"]
+    print_grid(columns, sections)
     if any(each.outcomes["untried"] or each.outcomes["failed"] for each in found):
-        say("The figures cover only the measured cases. More trials for each problem leave fewer untried.")
+        say_wrapped("The figures cover only the cases measured quietly. More trials leave fewer untried.")
 
 
 def _coverage(table: Table, path: str, kernel: str, as_json: bool) -> None:
@@ -149,24 +148,18 @@ def _coverage(table: Table, path: str, kernel: str, as_json: bool) -> None:
     found = list(coverage(table, shapes, list(dict.fromkeys(entry.device for entry in table.entries))))
     if as_json:
         return print_json([each.to_json() for each in found])
-    print_table(
-        ["kernel", "device", ">calls", ">exact", ">nearest", ">default"],
-        (
-            [
-                each.kernel,
-                each.device,
-                f"{sum(each.calls.values()):,}",
-                *(f"{share:.1%}" for share in each.shares.values()),
-            ]
-            for each in found
-        ),
-    )
+    sections: dict[str, list[Row]] = {}
+    for each in found:
+        row = each.kernel, f"{sum(each.calls.values()):,}", *(f"{share:.1%}" for share in each.shares.values())
+        sections.setdefault(str(each.device), []).append(row)
+    print_grid(["kernel", ">calls", ">exact", ">nearest", ">default"], sections)
     missed = sorted(
         ((count, problem, each.device) for each in found for problem, count in each.missed), key=lambda m: -m[0]
     )
     if missed:
-        say(f"The most called of those left to the default; `tune run {path}` tunes them")
-        print_table([">calls", "problem", "device"], ([f"{count:,}", *rest] for count, *rest in missed[:10]))
+        say()
+        say_wrapped(f"The most called of those left to the default; `tune run {path}` tunes them")
+        print_grid([">calls", "problem", "device"], {"": [(f"{n:,}", str(p), str(on)) for n, p, on in missed[:10]]})
 
 
 def _percent(share: float | None) -> str:

@@ -14,9 +14,11 @@ from typing import TYPE_CHECKING, Any, Self
 from rich.console import Console
 from rich.table import Column
 
-from fusetune.cli.common import print_json, print_table, printable, say
+from fusetune.cli.common import print_json, printable, say
+from fusetune.cli.grid import say_wrapped
+from fusetune.cli.problems import FIGURES, figures, option_defaults, print_problems
 from fusetune_core.records import Study
-from fusetune_core.words import Problem, spell
+from fusetune_core.words import Problem
 from fusetune_dashboards import units
 
 if TYPE_CHECKING:
@@ -68,6 +70,7 @@ class Display:
         self._draw(completed=settled)
         if outcome.study and outcome.measured and not self._live:
             result = f", {units.duration(outcome.decision.time.value)}" if outcome.decision else ""
+            result += " (noisy)" * bool(outcome.decision and outcome.decision.noise)
             say(f"[{settled}/{total}] {_terse(outcome.study)}: {outcome.state}{result}", err=True)
 
     def _draw(self, **changes: Any) -> None:
@@ -84,30 +87,34 @@ def _terse(study: Study) -> Problem:
 
 
 def show_report(report: Report, *, out_of_time: bool) -> None:
-    decided = [outcome for outcome in report.outcomes if outcome.decision]
-    for kernel, device in dict.fromkeys((outcome.problem.kernel, outcome.device) for outcome in decided):
-        outcomes = [each for each in decided if (each.problem.kernel, each.device) == (kernel, device)]
-        columns = ("winner", ">time", ">GB/s", ">vs default", ">vs PyTorch")
-        print_problems(
-            f"{kernel} on {device}", [each.problem for each in outcomes], columns, list(map(_figures, outcomes))
-        )
+    decided = [(o.study, o.decision, " *" * (o.state == "partial")) for o in report.outcomes if o.study and o.decision]
+    for kernel, device in dict.fromkeys((study.problem.kernel, study.device) for study, *_ in decided):
+        own = [each for each in decided if (each[0].problem.kernel, each[0].device) == (kernel, device)]
+        problems, rows = [study.problem for study, *_ in own], [figures(*each) for each in own]
+        print_problems(f"{kernel} on {device}", problems, FIGURES, rows, option_defaults(own[0][0].axes))
+    quiet = [decision for _, decision, _ in decided if not decision.noise]
     _list("Skipped", report.having("skipped"))
     _list("Failed", report.having("failed"))
     _list("Not reached within the budget" if out_of_time else "Not reached", report.having("unreached"))
     if failures := sum((Counter(outcome.failures) for outcome in report.outcomes), Counter[str]()):
         counts = ", ".join(f"{count:,} {status}" for status, count in failures.most_common())
-        say(f"Configs that failed: {counts}. `tune explain` has their messages.")
+        say_wrapped(f"Configs that failed: {counts}. `tune explain` has their messages.")
     gains = [
         f"{units.ratio(statistics.geometric_mean(ratios))} over {name}"
         for name, ratios in (
-            ("the default", [o.decision.over_default.value for o in decided if o.decision and o.decision.over_default]),
-            ("PyTorch", [o.decision.over_torch.value for o in decided if o.decision and o.decision.over_torch]),
+            ("the default", [each.over_default.value for each in quiet if each.over_default]),
+            ("PyTorch", [each.over_torch.value for each in quiet if each.over_torch]),
         )
         if ratios
     ]
     if gains:
-        say(f"Speed-up, geometric mean: {' and '.join(gains)}.")
-    say(_verdict(report))
+        say_wrapped(f"Speed-up, geometric mean: {' and '.join(gains)}.")
+    if noisy := len(decided) - len(quiet):
+        say_wrapped(
+            f"Noisy: {noisy:,} of {units.count(len(decided), 'result')}. Do not trust those figures; the means leave "
+            "them out. The same command times them again."
+        )
+    say_wrapped(_verdict(report))
 
 
 def _verdict(report: Report) -> str:
@@ -121,41 +128,14 @@ def _verdict(report: Report) -> str:
     return text + " The same command resumes." * bool(report.having("partial", "unreached"))
 
 
-def _figures(outcome: Outcome) -> list[str]:
-    decision = outcome.decision
-    assert decision is not None and outcome.study is not None and outcome.bytes_per_s is not None
-    winner = "default" if decision.winner == outcome.study.default else str(decision.winner)
-    return [
-        winner + " (pinned)" * decision.pinned + " *" * (outcome.state == "partial"),
-        units.duration(decision.time.value),
-        units.number(outcome.bytes_per_s / 1e9),
-        *(units.ratio(gain.value if gain else None) for gain in (decision.over_default, decision.over_torch)),
-    ]
-
-
 def _list(heading: str, outcomes: Sequence[Outcome]) -> None:
     if outcomes:
         say(f"{heading} ({len(outcomes):,}):")
     for outcome in outcomes[:LISTED]:
-        say(f"  {outcome.problem}" + f": {outcome.reason}" * bool(outcome.reason))
+        problem = _terse(outcome.study) if outcome.study else outcome.problem
+        say(f"  {problem}" + f": {outcome.reason}" * bool(outcome.reason))
     if len(outcomes) > LISTED:
         say(f"  and {len(outcomes) - LISTED:,} more; --json lists them all")
-
-
-def print_problems(
-    title: str, problems: Sequence[Problem], columns: Sequence[str], rows: Sequence[Sequence[str]]
-) -> None:
-    """Each row names only the axes in which its problem differs from the usual, to fit a terminal."""
-    usual = {name: Counter(each.axes.get(name) for each in problems).most_common(1)[0][0] for name in problems[0].axes}
-
-    def named(axes: dict[str, Any]) -> str:
-        return " ".join(f"{name}={spell(value)}" for name, value in axes.items())
-
-    labels = [
-        named({name: value for name, value in each.axes.items() if value != usual.get(name)}) for each in problems
-    ]
-    say(f"{title}\nUnless a row says otherwise: {named(usual)}")
-    print_table(("problem", *columns), ([label or "as above", *row] for label, row in zip(labels, rows, strict=True)))
 
 
 def show_forecast(forecast: Forecast, budget: float | None, *, as_json: bool) -> None:

@@ -34,9 +34,14 @@ class Change(NamedTuple):
         old, new = (entry.time_us if entry else None for entry in (self.old, self.new))
         return old / new if old and new else None
 
+    @property
+    def noisy(self) -> bool:
+        """Whether a noisy round chose the new entry. An export gives such an entry no time."""
+        return self.new is not None and self.new.time_us is None
+
     def to_json(self) -> dict[str, Any]:
         old, new = (entry.to_json() if entry else None for entry in (self.old, self.new))
-        return {"kind": self.kind, "old": old, "new": new, "speedup": self.speedup}
+        return {"kind": self.kind, "old": old, "new": new, "speedup": self.speedup, "noisy": self.noisy}
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,7 @@ class TableDiff:
     counts: dict[str, int]
     bans_added: list[Ban]
     bans_removed: list[Ban]
+    noisy: int = 0  # entries of the new table, changed or not, that a noisy round chose
 
     def __bool__(self) -> bool:
         return bool(self.changes or self.bans_added or self.bans_removed)
@@ -54,6 +60,7 @@ class TableDiff:
     def to_json(self, offset: int = 0, limit: int | None = None) -> dict[str, Any]:
         return {
             "counts": self.counts,
+            "noisy": self.noisy,
             "changes": [change.to_json() for change in self.changes[offset:][:limit]],
             "bans_added": [ban.to_json() for ban in self.bans_added],
             "bans_removed": [ban.to_json() for ban in self.bans_removed],
@@ -75,7 +82,7 @@ def diff_tables(old: Table, new: Table) -> TableDiff:
     changes.sort(key=lambda change: KINDS.index(change.kind))
     counts = {**dict.fromkeys(KINDS, 0), **Counter(change.kind for change in changes), "unchanged": unchanged}
     added, removed = [ban for ban in new.bans if ban not in old.bans], [ban for ban in old.bans if ban not in new.bans]
-    return TableDiff(changes, counts, added, removed)
+    return TableDiff(changes, counts, added, removed, sum(entry.time_us is None for entry in new.entries))
 
 
 class Pair(NamedTuple):
@@ -86,8 +93,12 @@ class Pair(NamedTuple):
     speedup: float  # a's time over b's: above 1 if b is faster
     same_config: bool
 
+    @property
+    def noisy(self) -> bool:
+        return bool(self.a.noise or self.b.noise)
+
     def to_json(self) -> dict[str, Any]:
-        return {**self._asdict(), "a": self.a.to_json(), "b": self.b.to_json()}
+        return {**self._asdict(), "a": self.a.to_json(), "b": self.b.to_json(), "noisy": self.noisy}
 
 
 def compare(a: Iterable[StudyRow], b: Iterable[StudyRow]) -> list[Pair]:

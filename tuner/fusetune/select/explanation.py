@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 from fusetune.select.export import build_entries
 from fusetune.select.lending import lender_for
 from fusetune.select.statistics import Interval, median_interval
-from fusetune.select.verdict import REJECTED, Standings
-from fusetune_core.lookup import distance
-from fusetune_core.records import Study, Trial
+from fusetune.select.verdict import REJECTED, Standings, deciding_round
+from fusetune_core.lookup import distance_to
+from fusetune_core.records import Study
 from fusetune_core.table import Entry, Table
 from fusetune_core.words import Config
 
 if TYPE_CHECKING:
-    from fusetune.store import Catalog, Rule, Store, StudyRow
+    from fusetune.store import Catalog, Rule, Store, StudyRow, TrialRow
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,7 @@ class Candidate:
     ratio: Interval | None  # its time over the winner's, within the round
     trials: int
     message: str = ""
+    noisy: bool = False  # whether its time is
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -42,6 +43,7 @@ class Candidate:
             "ratio": self.ratio.to_json() if self.ratio else None,
             "trials": self.trials,
             "message": self.message,
+            "noisy": self.noisy,
         }
 
 
@@ -65,6 +67,7 @@ class Explanation:
     rules: list[Rule]
     answer: Answer
     others: list[StudyRow]  # the same problem on other devices and in other environments
+    overruled: str = ""  # the cause, if the newest round was noisy and an older, quiet one decides
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -74,6 +77,7 @@ class Explanation:
             "rules": [rule.to_json() for rule in self.rules],
             "lookup": self.answer.to_json(),
             "others": [row.to_json() for row in self.others],
+            "overruled": self.overruled,
         }
 
 
@@ -81,16 +85,19 @@ def explain(store: Store, row: StudyRow) -> Explanation:
     catalog, study = store.catalog(), row.study
     rules = [rule for rule in catalog.rules if rule.covers(study.problem, study.device)]
     banned = {rule.config: rule.reason for rule in rules if rule.kind == "ban"}
-    rounds = store.rounds(row.id)
-    standings = Standings(rounds[-1] if rounds else None)
-    tried: dict[Config, list[Trial]] = defaultdict(list)
+    tried: dict[Config, list[TrialRow]] = defaultdict(list)
     for each in store.trial_rows([row.id]):
-        tried[each.trial.config].append(each.trial)
+        tried[each.trial.config].append(each)
+    rejected = {config for config, own in tried.items() if any(each.trial.status in REJECTED for each in own)}
+    rounds = store.rounds(row.id)
+    round_ = deciding_round(rounds, rejected | banned.keys())
+    overruled = rounds[-1].noise if rounds and round_ is not rounds[-1] else ""
+    standings, noisy = Standings(round_), bool(round_ and round_.noise)
     winner = row.decision.winner if row.decision else None
-    candidates = [_candidate(trials, winner, standings, banned) for trials in tried.values()]
-    candidates.sort(key=lambda c: (c.config != winner, not c.ratio, not c.time, c.time or (), c.config.key))
+    candidates = [_candidate(own, winner, standings, noisy, banned) for own in tried.values()]
+    candidates.sort(key=lambda c: (c.config != winner, not c.ratio, not c.time, c.noisy, c.time or (), c.config.key))
     others = [other for other in catalog.of_problem(study.problem) if other.id != row.id]
-    return Explanation(row, candidates, standings.confidence, rules, look_up(catalog, study), others)
+    return Explanation(row, candidates, standings.confidence, rules, look_up(catalog, study), others, overruled)
 
 
 def look_up(catalog: Catalog, study: Study) -> Answer:
@@ -107,21 +114,24 @@ def look_up(catalog: Catalog, study: Study) -> Answer:
         and not row.stale
     ]
     bans = [rule.ban for rule in catalog.rules if rule.kind == "ban"]
-    entry = lender_for(study, Table(build_entries(group, only=p.options), bans))
+    entry = lender_for(study, Table(build_entries(group, near=p), bans))
     if entry is None:
         return Answer("default", None, None)
-    return Answer("exact" if entry.problem == p else "nearest", entry, distance(p, entry.problem))
+    return Answer("exact" if entry.problem == p else "nearest", entry, distance_to(p, entry.problem))
 
 
 def _candidate(
-    trials: list[Trial], winner: Config | None, standings: Standings, banned: dict[Config, str]
+    rows: list[TrialRow], winner: Config | None, standings: Standings, noisy: bool, banned: dict[Config, str]
 ) -> Candidate:
+    trials = [row.trial for row in rows]
     config = trials[0].config
     if fault := next((trial for trial in trials if trial.status in REJECTED), None):
         return Candidate(config, fault.status, None, None, len(trials), fault.message)
     if not trials[-1].samples and config != winner and config not in standings.times:
         return Candidate(config, trials[-1].status, None, None, len(trials), trials[-1].message)
-    time = standings.times.get(config) or median_interval([trial for trial in trials if trial.samples][-1].samples)
+    if (time := standings.times.get(config)) is None:
+        last = min((row for row in reversed(rows) if row.trial.samples), key=lambda row: bool(row.noise))
+        time, noisy = median_interval(last.trial.samples), bool(last.noise)
     verdict, ratio = "searched", None
     if winner is not None and winner in standings.times and config in standings.times:
         ratio = standings.speedup(winner, config)
@@ -129,5 +139,5 @@ def _candidate(
             "slower" if standings.beats(winner, config) else "faster" if standings.beats(config, winner) else "tie"
         )
     if config in banned:
-        return Candidate(config, "banned", time, ratio, len(trials), banned[config])
-    return Candidate(config, "winner" if config == winner else verdict, time, ratio, len(trials))
+        return Candidate(config, "banned", time, ratio, len(trials), banned[config], noisy)
+    return Candidate(config, "winner" if config == winner else verdict, time, ratio, len(trials), noisy=noisy)

@@ -12,6 +12,7 @@ from fusetune.select.verdict import Decision, Substitute
 from fusetune_core.errors import InputError
 from fusetune_core.records import Study
 from fusetune_core.table import Entry, Table
+from fusetune_core.words import Problem
 
 if TYPE_CHECKING:
     from fusetune.store import Catalog, Filter, Store, StudyRow
@@ -21,7 +22,7 @@ _winners: WeakKeyDictionary[StudyRow, Entry] = WeakKeyDictionary()
 
 
 def decide(store: Store, study: Study) -> Decision | None:
-    """The winner of a study's newest round, pins and bans applied. None until a round has a config that may win."""
+    """The winner of a study's deciding round, pins and bans applied. None until a round has a config that may win."""
     return store.decision(study)
 
 
@@ -57,15 +58,23 @@ def _build(catalog: Catalog, where: Filter | None) -> Table:
     return Table((entry for group in groups.values() for entry in build_entries(group)), bans)
 
 
-def build_entries(group: list[StudyRow], only: object = None) -> Iterator[Entry]:
+def build_entries(group: list[StudyRow], near: Problem | None = None) -> Iterator[Entry]:
     """A winner that nothing else needs gives way to a tie that is in use, so that a job compiles one variant fewer.
 
-    `group` is one device's studies of one kernel, pass and dtype. `only` keeps just the problems with those options.
+    `group` is one device's studies of one kernel, pass and dtype. `near` keeps just the problems that may lend to it.
+    A noisy winner stays out of this, so that it changes no other entry.
     """
     by_winner: dict[str, list[tuple[StudyRow, Decision]]] = defaultdict(list)
-    used = set()
+    used, options = set(), set(near.options if near else ())
+
+    def wanted(row: StudyRow) -> bool:
+        return near is None or options.issuperset(row.study.problem.options)
+
     for row in group:
-        if decision := row.decision:
+        if (decision := row.decision) and decision.noise:
+            if wanted(row):
+                yield _entry(row, decision, None)
+        elif decision:
             by_winner[decision.winner.key].append((row, decision))
             if not decision.substitutes:
                 used.add(decision.winner.key)
@@ -74,7 +83,7 @@ def build_entries(group: list[StudyRow], only: object = None) -> Iterator[Entry]
             substitute = None if winner in used else _fastest(s for s in decision.substitutes if s.config.key in used)
             if substitute is None:
                 used.add(winner)
-            if only is None or row.study.problem.options == only:
+            if wanted(row):
                 yield _entry(row, decision, substitute)
 
 
@@ -85,7 +94,10 @@ def _entry(row: StudyRow, decision: Decision, substitute: Substitute | None) -> 
     choice = substitute or Substitute(
         decision.winner, decision.time.value, gain.value if gain else None, decision.repeatable
     )
+    figures: tuple[float | None, float | None]
     figures = float(f"{choice.time * 1e6:.5g}"), choice.speedup and float(f"{choice.speedup:.4g}")
+    if decision.noise:  # a table cannot flag its figures, and `tune check` would take the time for a baseline
+        figures = None, None
     entry = Entry(
         study.problem, study.device, study.environment, choice.config, choice.repeatable, *figures, decision.pinned
     )

@@ -35,16 +35,16 @@ class LayoutCost:
 
 
 def layout_costs(rows: Iterable[StudyRow]) -> list[LayoutCost]:
-    """Cheapest first within each kernel, device, pass and axis. Stale results are left out."""
+    """Cheapest first within each kernel, device, pass and axis. Stale and noisy results are left out."""
     groups: dict[tuple[Any, ...], dict[Scalar, float]] = defaultdict(dict)
     devices, layouts = {}, {}
     split = cache(_split)
     for row in rows:
-        if row.decision is None or row.stale:
+        if row.decision is None or row.stale or row.decision.noise:
             continue
         study, p = row.study, row.study.problem
         if id(study.axes) not in layouts:
-            layouts[id(study.axes)] = tuple(axis.name for axis in study.axes if axis.role == "layout")
+            layouts[id(study.axes)] = tuple((axis.name, axis.default) for axis in study.axes if axis.role == "layout")
         devices[row.device_id] = study.device
         for axis, value, rest in split(p.options, layouts[id(study.axes)]):
             key = p.kernel, row.device_id, p.pass_, axis, row.environment_id, p.dtype, p.sizes, rest
@@ -62,8 +62,10 @@ def layout_costs(rows: Iterable[StudyRow]) -> list[LayoutCost]:
     return sorted(costs, key=lambda c: (c.kernel, c.device.key, c.pass_ != "forward", c.axis, c.cost, spell(c.value)))
 
 
-def _split(options: Options, layouts: tuple[str, ...]) -> list[tuple[str, Scalar, str]]:
+def _split(options: Options, layouts: Options) -> list[tuple[str, Scalar, str]]:
     """Each layout axis with its value, and the other options as text."""
+    values = dict(options)
     return [
-        (name, value, repr([pair for pair in options if pair[0] != name])) for name, value in options if name in layouts
+        (name, values.get(name, default), repr([pair for pair in options if pair[0] != name]))
+        for name, default in layouts
     ]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fusetune.select.export import build_table, exported_rows
 from fusetune.select.verdict import Standings
-from fusetune_core.lookup import Index
+from fusetune_core.lookup import Index, distance_to
 from fusetune_core.records import Study
 from fusetune_core.table import Entry, Table
 from fusetune_core.words import Config, Device, Problem
@@ -24,8 +24,9 @@ SOURCES = ("exact", "nearest", "default")
 class Loan(NamedTuple):
     """What a problem would get if its own entry were left out.
 
-    `outcome` is `measured`; `untried` if the lent config was never timed here; `failed` if it fails here; or `alone`
-    if no shape is near enough to lend one. `regret` is its time over the problem's own entry's, minus 1, if measured.
+    `outcome` is `measured`; `untried` if the lent config was never timed quietly here; `failed` if it fails here;
+    or `alone` if no shape is near enough to lend one. `regret` is its time over the problem's own entry's, minus 1, if
+    measured.
     """
 
     problem: Problem
@@ -91,15 +92,17 @@ def _price(store: Store, row: StudyRow, own: Config, lender: Entry | None) -> Lo
     problem = row.study.problem
     if lender is None:
         return Loan(problem, None, "alone")
+    if row.noise:
+        return Loan(problem, lender, "untried")
     if lender.config == own:
         return Loan(problem, lender, "measured", 0.0)
-    times = store.times([row.id])[row.id]
+    times = store.times([row.id], quiet_only=True)[row.id]
     if lender.config not in times:
         return Loan(problem, lender, "untried")
     lent, best = times[lender.config], times[own]
     if lent is None or best is None:
         return Loan(problem, lender, "failed")
-    for standings in map(Standings, reversed(store.rounds(row.id))):
+    for standings in (Standings(each) for each in reversed(store.rounds(row.id)) if not each.noise):
         if own in standings.times and lender.config in standings.times:
             return Loan(problem, lender, "measured", standings.speedup(own, lender.config).value - 1)
     return Loan(problem, lender, "measured", lent / best - 1)
@@ -133,7 +136,9 @@ def coverage(table: Table, shapes: Mapping[Problem, int], devices: Sequence[Devi
             for problem, count in sorted(shapes.items(), key=lambda item: -item[1]):
                 if problem.kernel == kernel:
                     entry = index.find(problem)
-                    source = "default" if entry is None else "exact" if entry.problem == problem else "nearest"
+                    source = (
+                        "default" if entry is None else "nearest" if distance_to(problem, entry.problem) else "exact"
+                    )
                     found.calls[source] += count
                     found.problems[source] += 1
                     if entry is None:

@@ -91,11 +91,12 @@ def _only(rows: Sequence[StudyRow], given: Mapping[str, object], any_device: boo
     _one("--kernel", (row.study.problem.kernel for row in rows))
     if not any_device:
         _one("--device", (f"{row.study.device} [{row.device_id}]" for row in rows))
-    for axis in rows[0].study.axes:
-        if axis.name not in given:
-            rows = [row for row in rows if row.study.problem.axes.get(axis.name) == axis.default] or rows
-    for name in rows[0].study.problem.axes:
-        _one(f"--{name.replace('_', '-')}", (spell(row.study.problem.axes.get(name)) for row in rows))
+    own = {axis.name: axis.default for axis in rows[0].study.axes}
+    for name, default in {**own, **rows[0].defaults, **own}.items():
+        if name not in given:
+            rows = [row for row in rows if row.value(name) == default] or rows
+    for name in dict.fromkeys(name for row in rows for name in row.study.problem.axes):
+        _one(f"--{name.replace('_', '-')}", (spell(row.value(name)) for row in rows))
     return max(rows, key=lambda row: (row.decision is not None, row.seen))
 
 
@@ -106,8 +107,20 @@ def _one(flag: str, values: Iterable[str]) -> None:
 
 
 def parse_config(text: str, studies: Iterable[Study]) -> Config:
-    """A config as `tune show` prints it, such as `triton block=64 warps=4`, in the space of one of these studies."""
+    """A config in the space of one of these studies, as `tune show` prints it.
+
+    That is `triton block=64 warps=4`, or `default`, or just the parameters that differ from the default.
+    """
+    studies = list(studies)
     implementation, *words = re.split(r"[\s,]+", re.sub(r"\s*=\s*", "=", text.strip(" ,\t\r\n")))
+    base: dict[str, str] = {}
+    named = {name.lower() for study in studies for name in study.spaces}
+    if studies and ("=" in implementation or (implementation.lower() == "default" and "default" not in named)):
+        default, *others = {study.default for study in studies}
+        if others:
+            raise InputError("these problems have different defaults: write the whole config, as `tune explain` does")
+        words = [implementation] * ("=" in implementation) + words
+        implementation, base = default.implementation, {name.lower(): spell(value) for name, value in default.values}
     if not all("=" in word for word in words) or "=" in implementation:
         raise InputError(f"write a config as `implementation name=value ...`, not {text!r:.100}")
     pairs = {name.lower(): value for name, _, value in (word.partition("=") for word in words)}
@@ -116,7 +129,7 @@ def parse_config(text: str, studies: Iterable[Study]) -> Config:
     errors = []
     for spaces in {id(study.spaces): study.spaces for study in studies}.values():
         try:
-            return _in_space(implementation, pairs, spaces)
+            return _in_space(implementation, base | pairs, spaces)
         except InputError as error:
             errors.append(error)
     raise errors[0] if errors else InputError("no measured problem matches that. `tune show` lists them")

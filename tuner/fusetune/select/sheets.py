@@ -21,12 +21,15 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def trials_csv(store: Store, rows: Sequence[StudyRow]) -> Iterator[str]:
-    """Lines of CSV: a header, then every trial of these studies. Each axis has a column."""
-    axes = list(dict.fromkeys(name for row in rows for name in row.study.problem.axes))
-    fixed = ("kernel", "device", "environment", "stale", *_TRIAL_COLUMNS, *_ID_COLUMNS)
+    """Lines of CSV: a header, then every trial of these studies. Each axis has a column.
+
+    The last one, `noisy`, has the cause for a trial that was disturbed or was part of a noisy round.
+    """
+    axes = list(dict.fromkeys(name for row in rows for name in row.point))
+    fixed = ("kernel", "device", "environment", "stale", *_TRIAL_COLUMNS, *_ID_COLUMNS, "noisy")
     yield _line([*fixed[:4], *(f"axis_{name}" if name in fixed else name for name in axes), *fixed[4:]])
     by_id = {row.id: row for row in rows}
-    for trial, study_id, round_id, median in store.trial_rows(list(by_id)):
+    for trial, study_id, round_id, median, noise in store.trial_rows(list(by_id)):
         row = by_id[study_id]
         study, samples = row.study, " ".join(f"{sample * 1e6:.6g}" for sample in trial.samples)
         place = study.problem.kernel, str(study.device), str(study.environment), row.stale
@@ -34,14 +37,17 @@ def trials_csv(store: Store, rows: Sequence[StudyRow]) -> Iterator[str]:
         result = str(trial.config), trial.status, *times, trial.repeatable, trial.workspace_bytes, trial.message
         when = datetime.fromtimestamp(trial.created, UTC).isoformat(timespec="milliseconds")
         ids = trial.id, round_id, trial.run_id, study_id
-        yield _line([*place, *map(study.problem.axes.get, axes), *result, when, *ids])
+        yield _line([*place, *map(row.value, axes), *result, when, *ids, noise])
 
 
 def replay_csv(store: Store, row: StudyRow) -> Iterator[str]:
-    """One problem's configs in the form that `tune replay` reads: the parameters, `status` and `time_ms`."""
-    times = store.times([row.id])[row.id]
+    """One problem's configs in the form that `tune replay` reads: the parameters, `status` and `time_ms`.
+
+    That form cannot flag a time, so noisy ones are left out.
+    """
+    times = store.times([row.id], quiet_only=True)[row.id]
     if not times:
-        raise InputError(f"{row.study.problem} has no trials")
+        raise InputError(f"{row.study.problem} has {'only noisy' if row.trials else 'no'} trials")
     names = sorted({name for config in times for name, _ in config.values})
     if clash := {"implementation", "status", "time_ms"}.intersection(names):
         raise InputError(f"a parameter is named {clash.pop()}, which is a column that `tune replay` keeps for itself")

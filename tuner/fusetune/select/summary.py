@@ -32,7 +32,7 @@ def geometric_mean(values: Iterable[float | None]) -> float | None:
 
 @dataclass(frozen=True)
 class Summary:
-    """One kernel on one device in one environment. The speed-ups are geometric means."""
+    """One kernel on one device in one environment. The speed-ups are geometric means over the quiet results."""
 
     kernel: str
     device: Device
@@ -44,6 +44,7 @@ class Summary:
     decided: int
     failing: int  # studies with any failed trial
     pinned: int
+    noisy: int
     statuses: dict[str, int]
     over_default: float | None
     over_torch: float | None
@@ -69,6 +70,7 @@ def summarize(rows: Iterable[StudyRow]) -> list[Summary]:
 
 def _summary(rows: list[StudyRow]) -> Summary:
     first, decisions = rows[0], [row.decision for row in rows if row.decision]
+    quiet = [each for each in decisions if not each.noise]
     statuses: Counter[str] = Counter()
     failing, alike = 0, {id(row.statuses): row for row in rows}  # rows with equal counts share one mapping
     for key, studies in Counter([id(row.statuses) for row in rows]).items():
@@ -85,43 +87,55 @@ def _summary(rows: list[StudyRow]) -> Summary:
         decided=len(decisions),
         failing=failing,
         pinned=sum(decision.pinned for decision in decisions),
+        noisy=len(decisions) - len(quiet),
         statuses=dict(statuses),
-        over_default=geometric_mean([each.over_default.value for each in decisions if each.over_default]),
-        over_torch=geometric_mean([each.over_torch.value for each in decisions if each.over_torch]),
+        over_default=geometric_mean([each.over_default.value for each in quiet if each.over_default]),
+        over_torch=geometric_mean([each.over_torch.value for each in quiet if each.over_torch]),
         updated=max(row.updated for row in rows),
     )
 
 
 def sort_rows(rows: Sequence[StudyRow], by: str = "problem", *, descending: bool = False) -> Sequence[StudyRow]:
-    """`by` is `problem`, the catalog's own order, or one of METRICS. Rows that lack the metric come last."""
+    """`by` is `problem`, the catalog's own order, or one of METRICS. Noisy rows follow the quiet ones.
+
+    Rows that lack the metric come last.
+    """
     if by == "problem":
         return rows[::-1] if descending else rows
     if by not in METRICS:
         raise unknown("order", by, ("problem", *METRICS))
     metric, sign = METRICS[by], -1 if descending else 1
-    return sorted(rows, key=lambda row: math.inf if (value := metric(row)) is None else sign * value)
+    ordered = sorted(rows, key=lambda row: math.inf if (value := metric(row)) is None else sign * value)
+    return sorted(ordered, key=lambda row: 2 if metric(row) is None else bool(row.noise))
 
 
 @dataclass(frozen=True)
 class Cell:
-    """The decided studies that share values on some axes. `figures` holds geometric means, by metric."""
+    """The decided studies that share values on some axes. `figures` holds geometric means, by metric.
+
+    `count` studies are quiet and make the figures. The `noisy` others are left out.
+    """
 
     values: tuple[Any, ...]
     count: int
     study_id: str  # the first of them
     figures: dict[str, float | None]
+    noisy: int = 0
 
     def to_json(self) -> dict[str, Any]:
-        return {"values": list(self.values), "count": self.count, "study_id": self.study_id, **self.figures}
+        counts = {"count": self.count, "noisy": self.noisy}
+        return {"values": list(self.values), **counts, "study_id": self.study_id, **self.figures}
 
 
 def pivot(rows: Iterable[StudyRow], axes: Sequence[str], metrics: Collection[str] = METRICS) -> list[Cell]:
     groups: dict[tuple[Any, ...], list[StudyRow]] = defaultdict(list)
     for row in rows:
         if row.decision:
-            groups[tuple(map(row.study.problem.axes.get, axes))].append(row)
-    return [
-        Cell(values, len(group), group[0].id, {name: geometric_mean(map(METRICS[name], group)) for name in metrics})
-        for values, group in groups.items()
-        if None not in values
-    ]
+            groups[tuple(map(row.value, axes))].append(row)
+    return [_cell(values, group, metrics) for values, group in groups.items() if None not in values]
+
+
+def _cell(values: tuple[Any, ...], group: list[StudyRow], metrics: Collection[str]) -> Cell:
+    quiet = [row for row in group if not row.noise]
+    figures = {name: geometric_mean(map(METRICS[name], quiet)) for name in metrics}
+    return Cell(values, len(quiet), (quiet or group)[0].id, figures, len(group) - len(quiet))

@@ -10,7 +10,7 @@ from typing import Any
 from sqlalchemy import Row
 
 from fusetune.select.statistics import Interval
-from fusetune.select.verdict import Decision, Substitute
+from fusetune.select.verdict import Decision, Substitute, noise_of
 from fusetune.store.values import Build, Progress, Rule, RunRow, TrialRow, digest, study_id
 from fusetune_core.axes import Axis
 from fusetune_core.records import Run, Study, Trial
@@ -132,12 +132,12 @@ def trial_values(trial: Trial, study: str, round_id: str | None) -> dict[str, An
     }
 
 
-def trial_row(row: Any) -> TrialRow:
+def trial_row(row: Any, noisy_rounds: Mapping[str | None, str] | None = None) -> TrialRow:
     _, id_, study, run, round_id, config, status, median, repeatable, workspace, created, message, notes, packed = row
     samples = struct.unpack(f"<{len(packed) // 8}d", packed)
     notes = json.loads(notes) if notes else {}
     trial = Trial(run, config_of(config), status, samples, message, repeatable, workspace, notes, id_, created)
-    return TrialRow(trial, study, round_id, median)
+    return TrialRow(trial, study, round_id, median, noise_of(trial) or (noisy_rounds or {}).get(round_id, ""))
 
 
 def decision_text(decision: Decision | None) -> str | None:

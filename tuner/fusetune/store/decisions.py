@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from sqlalchemy import Connection, bindparam, select, update
 
-from fusetune.select.verdict import REJECTED, deciding_round, judge, noise_of
+from fusetune.select.verdict import REJECTED, deciding_round, judge
 from fusetune.store import codec, queries
 from fusetune.store.database import chunks, rows_in
 from fusetune.store.schema import rounds, studies, trials
@@ -66,8 +66,8 @@ def newest_ok_trial(connection: Connection, study: str, config: Config) -> Trial
     """The newest quiet one, if there is one. A trial of a noisy round is given with that round's cause."""
     query = select(trials).where(trials.c.study_id == study, trials.c.config == config.key, trials.c.status == "ok")
     noisy = queries.noisy_rounds(connection, [study])
-    found = [
-        replace(row.trial, notes={**row.trial.notes, NOISY: noisy[row.round_id]}) if row.round_id in noisy else row.trial
-        for row in map(codec.trial_row, connection.execute(query))
-    ]
-    return max(found, key=lambda trial: (not noise_of(trial), trial.created, trial.id), default=None)
+    found = [codec.trial_row(row, noisy) for row in connection.execute(query)]
+    best = max(found, key=lambda row: (not row.noise, row.trial.created, row.trial.id), default=None)
+    if best is None:
+        return None
+    return replace(best.trial, notes={**best.trial.notes, NOISY: best.noise}) if best.noise else best.trial

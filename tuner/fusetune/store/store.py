@@ -145,7 +145,9 @@ class Store:
         for chunk in chunks(study_ids, 50):
             place = {id_: index for index, id_ in enumerate(chunk)}
             with self._database.read() as connection:
-                found = [codec.trial_row(row) for row in rows_in(connection, select(trials), trials.c.study_id, chunk)]
+                noisy = queries.noisy_rounds(connection, chunk)
+                stored = rows_in(connection, select(trials), trials.c.study_id, chunk)
+                found = [codec.trial_row(row, noisy) for row in stored]
             yield from sorted(found, key=lambda row: (place[row.study_id], row.trial.created))
 
     def trial_page(self, study: Study | str, *, status: str = "", offset: int = 0, limit: int = 100) -> Page[TrialRow]:
@@ -158,7 +160,8 @@ class Store:
             where.append(trials.c.status == status)
         query = select(trials).where(*where).order_by(trials.c.created, trials.c.seq).offset(offset).limit(limit)
         with self._database.read() as connection:
-            found = [codec.trial_row(row) for row in connection.execute(query)]
+            noisy = queries.noisy_rounds(connection, [study_id(study)])
+            found = [codec.trial_row(row, noisy) for row in connection.execute(query)]
             return Page(found, connection.scalar(select(func.count()).where(*where)) or 0, offset, limit)
 
     def times(self, study_ids: Iterable[str], *, quiet_only: bool = False) -> dict[str, Times]:

@@ -223,10 +223,11 @@ class TrialRow(NamedTuple):
     study_id: str
     round_id: str | None
     median: float | None
+    noise: str = ""  # the cause, if the trial or its round was noisy
 
     def to_json(self) -> dict[str, Any]:
         place = {"study_id": self.study_id, "round_id": self.round_id, "median": self.median}
-        return {**trial_json(self.trial), **place}
+        return {**trial_json(self.trial), **place, "noisy": bool(self.noise)}
 
 
 def trial_json(trial: Trial) -> dict[str, Any]:
