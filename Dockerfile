@@ -10,7 +10,7 @@ RUN pip install --no-cache-dir .
 RUN useradd --uid 10001 --create-home --home-dir /data fusetune
 USER 10001
 WORKDIR /data
-ENTRYPOINT ["tune"]
+ENTRYPOINT ["fusetune"]
 CMD ["doctor"]
 
 FROM python:3.12-slim AS server
@@ -25,5 +25,5 @@ WORKDIR /data
 EXPOSE 8000
 HEALTHCHECK --interval=10s --timeout=5s --start-period=30s \
     CMD ["python", "-c", "import http.client as h; c = h.HTTPConnection('127.0.0.1:8000'); c.request('GET', '/api/v1/health/ready'); raise SystemExit(c.getresponse().status != 200)"]
-ENTRYPOINT ["tune"]
+ENTRYPOINT ["fusetune"]
 CMD ["serve", "--host", "0.0.0.0", "--port", "8000"]

@@ -7,6 +7,10 @@ ROOTS := $(CURDIR)/kernels:$(CURDIR)/tuner:$(CURDIR)/server:$(CURDIR)/dashboards
 LAUNCH_TESTS := tests/measure/test_launcher.py tests/measure/test_compile.py tests/measure/test_cuda.py
 
 .PHONY: demo test test-full test-oldest-triton lint gpu-check
+.NOTPARALLEL: # the targets share one environment
+
+# Ray installs a `tune` of its own over ours. Our two scripts are the same but for their names.
+RESTORE_TUNE := cp $(BIN)/fusetune $(BIN)/tune
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
@@ -42,8 +46,10 @@ $(BIN)/pip:
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet "$(TORCH)" --editable .
+	$(RESTORE_TUNE)
 	@touch $@
 
 $(VENV)/.installed-test: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[test]"
+	$(RESTORE_TUNE)
 	@touch $@ $(VENV)/.installed

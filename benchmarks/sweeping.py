@@ -9,7 +9,10 @@ from pathlib import Path
 
 from timing import DEVICE
 
+from fusetune.cli.streams import print_in_any_locale
 from fusetune.measure import heap
+from fusetune.select import build_table
+from fusetune.store import open_store
 from fusetune_core.table import Table
 from fusetune_core.words import Problem
 from fusetune_kernels.runtime.devices import describe_device
@@ -22,6 +25,7 @@ def options(description: str | None) -> argparse.Namespace:
     parser.add_argument("--budget", help="the most time to spend tuning, such as 30s")
     parser.add_argument("--only", default="", help="run only the cases whose label holds this text")
     parser.add_argument("--rehearse", action="store_true", help="only fill the compilers' caches, and time nothing")
+    print_in_any_locale()
     heap.settle()  # as in a long job; else a contender's page faults depend on which ran before it
     return parser.parse_args()
 
@@ -39,14 +43,22 @@ def _spec(problems: Iterable[Problem], args: argparse.Namespace) -> str:
     return str(spec)
 
 
+def _has_winner(db: Path) -> bool:
+    with open_store(str(db)) as store:
+        return bool(build_table(store).entries)
+
+
 def tune(problems: Iterable[Problem], args: argparse.Namespace, trials: int) -> Path:
     """Returns the exported table. A second run reuses the trials."""
     table, budget = args.out / "configs.json", [f"--budget={args.budget}"] if args.budget else []
     limits = [f"--trials={trials}", *budget, "--force"]  # this process only waits, but holds a context on the same GPU
     if status := _tune_command(args, "run", _spec(problems, args), f"--device={DEVICE}", *limits):
         raise SystemExit(f"`tune run` exited with {status}")
-    if _tune_command(args, "export", "-o", str(table)):  # the budget ran out before any winner
+    if not _has_winner(args.out / "fusetune.db"):
+        print("No problem has a winner yet, so the table is empty and the defaults are timed.", file=sys.stderr)
         Table().write(table)
+    elif status := _tune_command(args, "export", "-o", str(table)):
+        raise SystemExit(f"`tune export` exited with {status}")
     return table
 
 

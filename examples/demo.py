@@ -1,6 +1,7 @@
 """The whole loop: sweep RoPE, export a table, load it, measure the gain afresh, and open the dashboard."""
 
 import random
+import socket
 import statistics
 import subprocess
 import sys
@@ -13,7 +14,7 @@ import fusetune_kernels as fk
 
 
 def tune(*args: str) -> None:
-    print(f"\n$ tune {' '.join(args)}", flush=True)
+    print(f"\n$ fusetune {' '.join(args)}", flush=True)
     if status := subprocess.call([sys.executable, "-m", "fusetune", *args]):
         sys.exit(status)
 
@@ -54,13 +55,23 @@ def compare() -> None:
         print(f"  {name:15}{median * 1e6:10,.0f} µs {median / tuned:6.2f}× the tuned time")
 
 
+def port() -> int:
+    """The dashboard's usual port, or 0 for any free one if that is taken."""
+    try:
+        socket.create_server(("127.0.0.1", 8000)).close()
+    except OSError:
+        return 0
+    return 8000
+
+
 def main() -> None:
+    sys.stdout.reconfigure(errors="replace")  # the locale may have no µ
     tune("run", "demo")
     tune("export", "-o", "configs.json")
     compare()
     tune("report", "-o", "report.html")
     if sys.stdin.isatty() and sys.stdout.isatty():
-        tune("serve")
+        tune("serve", "--port", str(port()))
     else:
         print(f"\nOpen report.html, or start the dashboard with: {sys.executable} -m fusetune serve")
 

@@ -4,12 +4,14 @@ import os
 import random
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
-from fusetune.plan.grids import locate
+from fusetune.plan.grids import Found, locate
 from fusetune.plan.recorded import FEW, plan_recorded
 from fusetune.plan.request import make_plan
+from fusetune_core.axes import Axis
 from fusetune_core.errors import InputError
 from fusetune_core.lookup import MAX_DISTANCE, distance
 from fusetune_core.words import Problem
@@ -72,3 +74,12 @@ def test_a_real_recording_with_a_torn_line(tmp_path):
     plan = make_plan(str(path))
     assert [job.problem for job in plan.jobs] == [rope(dtype="fp32", seq_len=5, batch=2, heads=3, head_dim=8)]
     assert any("shapes.jsonl" in note for note in plan.notes)
+
+
+def test_a_recording_from_before_an_axis_was_added_is_planned_and_filtered():
+    axes = (*ROPE.kernel.axes, Axis("later", False, "option"))
+    found = Found("rope", replace(ROPE.kernel, axes=axes, added_axes=("later",)))
+    old = rope(seq_len=8)
+    new = found.kernel.problem_of({**old.axes, "later": True})
+    for flags, wanted in [({}, {old, new}), ({"later": ["false"]}, {old}), ({"later": ["true"]}, {new})]:
+        assert {job.problem for job in plan_recorded({old: 1, new: 1}, [found], flags, chosen=False).jobs} == wanted

@@ -1,5 +1,7 @@
 """Specs, as people write and save them."""
 
+import itertools
+
 import pytest
 
 from fusetune.plan.request import make_plan
@@ -53,12 +55,17 @@ def test_every_combination_is_a_job(plan):
         (TOML.replace("\n", "\r\n").encode("utf-8-sig"), "SPEC.TOML"),
         (YAML.replace("\n", "\r\n").encode("utf-8-sig"), "spec.yml"),
         (YAML.encode("utf-16"), "spec.yaml"),
+        (("\ufeff" + TOML).encode("utf-16-be"), "spec.toml"),
+        (("# café – 5 €\n" + YAML.replace(" ", "\xa0")).encode("cp1252"), "spec.yaml"),
+        (("# café\n" + TOML).encode("cp1252"), "spec.toml"),
+        (f"# {'a.[' * 2000}\n" + TOML.replace('"rope"', f'"""\nrope{" " * 2000}"""'), "spec.toml"),
         (YAML.replace(" ", "\xa0"), "spec.yaml"),
         (YAML.upper(), "spec.yaml"),
         ("---\n\n" + YAML.replace("\n", "  # é\n\n"), "spec.yaml"),
         (YAML.replace("[bf16, fp16]", "BF16, torch.bfloat16, half").replace("seq_len", "seq-len"), "spec.yaml"),
         (YAML.replace("none", "null").replace("2048", "2_048"), "spec.yaml"),
     ],
+    ids=itertools.count(),
 )
 def test_other_spellings_give_the_same_jobs(plan, content, name):
     assert plan(content, name).jobs == plan(YAML).jobs
@@ -127,17 +134,20 @@ def test_a_broken_yaml_spec_names_its_line(plan, old, new, message):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (TOML.replace('"fp16"', '"fp61"'), "line 5: unknown dtype"),
-        (TOML.replace("seq_len", "seqlen"), "line 6: unknown rope axis"),
+        (TOML.replace('"fp16"', '"fp61"'), r"spec.toml, at axes.dtype\[1\]: unknown dtype"),
+        (TOML.replace("seq_len", "seqlen"), "at axes.seqlen: unknown rope axis"),
         (TOML.replace("30", "thirty"), "line 2: not valid TOML"),
         (TOML + "heads = [1,", "line 11: not valid TOML"),
-        ('kernel="rope"\n[[sweeps]]\naxes.heads=1\n# heads\n[[sweeps]]\naxes={heads=0}', "line 6: heads must be"),
-        ('[[sweeps]]\nkernel="rope"\n\n[[sweeps]]\ntrials=1', "line 4: this sweep names no `kernel`"),
+        (
+            'kernel="rope"\n[[sweeps]]\naxes.heads=1\n# heads\n[[sweeps]]\naxes={heads=0}',
+            r"at sweeps\[1\].axes.heads: heads must be",
+        ),
+        ('[[sweeps]]\nkernel="rope"\n\n[[sweeps]]\ntrials=1', r"at sweeps\[1\]: this sweep names no `kernel`"),
         ("a=" + "[" * 100_000, "nested too deeply"),
     ],
     ids=range(7),
 )
-def test_a_broken_toml_spec_names_its_line(plan, content, message):
+def test_a_broken_toml_spec_names_its_line_or_key(plan, content, message):
     with pytest.raises(InputError, match=message):
         plan(content, "spec.toml")
 

@@ -69,6 +69,8 @@ def test_a_warm_file_may_hold_some_of_the_rows(tune, save):
         CLEAN.encode("utf-8-sig"),
         CLEAN.replace(",", "\t").encode("utf-16"),
         CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.rstrip(),
         CLEAN.upper(),
         CLEAN.replace(",", ";"),
         CLEAN.replace(",", " , "),
@@ -81,6 +83,11 @@ def test_files_as_people_save_them(save, saved):
     times = read_recording(save(saved)).times
     assert times == read_recording(save(CLEAN)).times
     assert times[Config.of("recorded", {"tile": 2, "order": "rows", "copy": True})] == 0.0025
+
+
+def test_a_comma_in_a_name_is_not_the_delimiter_and_windows_1252_is_read(save):
+    times = read_recording(save("tile (m,n)\tstatus\ttime_ms\né\tok\t2\n".encode("cp1252"))).times
+    assert times == {Config.of("recorded", {"tile (m,n)": "é"}): 0.002}
 
 
 def test_several_implementations(save):
@@ -121,7 +128,7 @@ def test_a_bad_file_gets_one_message(tune, save, content, message):
 def test_limits(tune, save, monkeypatch):
     assert "limit of 64 MiB" in tune(save(gzip.compress(b"\n" * (recording.MAX_BYTES + 1), 1)))[2]
     monkeypatch.setattr(recording, "MAX_ROWS", 3)
-    assert "line 5: the limits are 3 rows" in tune(save(CLEAN))[2]
+    assert "limit of 3 rows" in tune(save(CLEAN))[2]
 
 
 @pytest.mark.parametrize(

@@ -77,7 +77,7 @@ def check_start(**options):
     last = dict(stage("server"))
     assert last["USER"] not in ("0", "root")
     tune, arguments = json.loads(last["ENTRYPOINT"]), json.loads(last["CMD"])
-    assert "tune token create" in run([*tune, *arguments], 2, **options).stderr
+    assert "`fusetune token create" in run([*tune, *arguments], 2, **options).stderr
     token = run([*tune, "token", "create", "check", "--role", "publish"], **options).stdout.strip()
     on_loopback = [*tune, *arguments, "--host", "127.0.0.1", "--port", "0"]
     with subprocess.Popen(on_loopback, stdout=subprocess.PIPE, text=True, **options) as server:

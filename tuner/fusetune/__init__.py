@@ -1,1 +1,3 @@
 """The tuner: plan, search, measure, store and select."""
+
+__version__ = "0.1.0"

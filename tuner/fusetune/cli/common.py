@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Annotated
 
@@ -10,6 +11,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+from fusetune.cli.program import as_typed
 
 DEFAULT_DB = "fusetune.db"
 
@@ -26,8 +29,10 @@ def printable(text: object) -> str:
     return _CONTROL.sub("\ufffd", str(text))
 
 
-def say(text: object = "", *, err: bool = False) -> None:
-    typer.echo(printable(text), err=err)
+def say(text: object = "", *, err: bool = False, verbatim: bool = False) -> None:
+    """Prints a line, with `tune COMMAND` under the name that was typed unless the line is `verbatim`."""
+    line = printable(text if verbatim else as_typed(str(text)))
+    print(line, file=sys.stderr if err else sys.stdout, flush=True)
 
 
 def print_json(data: object) -> None:

@@ -40,12 +40,13 @@ def compile_(
     It fills Triton's cache, and stores which configs cannot launch so that `tune run` skips them. Exits 1 if a default
     config is one of those.
     """
+    plan = plan_from(context, words, kernels, model)
+
     from fusetune.measure.targets import find_target
 
     archs = list(dict.fromkeys(find_target(name).device.arch for listed in target for name in listed.split(",")))
     if everything and trials is not None:
         raise InputError("give --all or --trials, not both")
-    plan = plan_from(context, words, kernels, model)
 
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress

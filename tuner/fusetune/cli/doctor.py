@@ -1,20 +1,29 @@
 """`tune doctor`."""
 
+import itertools
+
 import typer
 
 from fusetune.cli.common import Json, print_json, say
+from fusetune.cli.program import as_typed, other_tune, program_name
 
 
 def doctor(as_json: Json = False) -> None:
     """Say what this machine can do, and how to fix what it cannot. Exits 1 if a sweep here would fail."""
-    from fusetune.measure.doctor import examine
+    from fusetune.measure.doctor import Finding, examine
 
+    fix = "type `fusetune`, which is the same program as our `tune`"
+    clash = [Finding("note", "command", whose, fix)] if (whose := other_tune()) else []
     findings = []
-    for finding in examine():
+    for found in itertools.chain(clash, examine()):
+        subject = (
+            found.subject.replace("tune", program_name(), 1) if found.subject.startswith("tune ") else found.subject
+        )
+        finding = found._replace(subject=subject, detail=as_typed(found.detail), fix=as_typed(found.fix))
         findings.append(finding)
         if not as_json:
             more = f"\nfix: {finding.fix}" if finding.fix else ""
-            say(f"{finding.state:<5} {finding.subject:<13} " + (finding.detail + more).replace("\n", "\n" + " " * 20))
+            say(f"{finding.state:<5} {finding.subject:<16} " + (finding.detail + more).replace("\n", "\n" + " " * 23))
     if as_json:
         print_json([finding._asdict() for finding in findings])
     if any(finding.state == "fail" for finding in findings):

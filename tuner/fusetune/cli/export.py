@@ -2,7 +2,6 @@
 
 import gzip
 import io
-import os
 import sys
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fusetune.cli.common import DEFAULT_DB, Db, say
+from fusetune.cli.outputs import check_output, warn_of_suffix
 from fusetune.cli.planning import ANY_FLAG
 from fusetune.cli.results import Axes, DeviceName, EnvironmentName, KernelName, read_filter
 from fusetune_core.errors import InputError
@@ -51,10 +51,11 @@ def register(app: typer.Typer) -> None:
         db: Db = DEFAULT_DB,
     ) -> None:
         """Write the table of winners that jobs load, or the trials as CSV."""
+        form = form or (Format.csv if output.lower().removesuffix(".gz").endswith(".csv") else Format.table)
+        path = None if output == "-" else check_output(output, db)
+
         from fusetune.store import Filter, open_store
 
-        form = form or (Format.csv if output.lower().removesuffix(".gz").endswith(".csv") else Format.table)
-        _check_output(output)
         with open_store(db) as store:
             where = read_filter(context, store.catalog(), words, kernel, device, environment)
             if release is not None:
@@ -66,22 +67,13 @@ def register(app: typer.Typer) -> None:
                 content, what = _table(store, where)
             else:
                 content, what = _trials(store, where, form)
-        if output == "-":
+        if path is None:
             sys.stdout.buffer.write(content)
         else:
             packed = form != Format.table and output.lower().endswith(".gz")
-            write_atomically(os.path.expanduser(output), gzip.compress(content, mtime=0) if packed else content)
+            write_atomically(path, gzip.compress(content, mtime=0) if packed else content)
+            warn_of_suffix(output, "JSON" if form == Format.table else "CSV", gzipped=packed)
             say(f"Wrote {what} to {output}", err=True)
-
-
-def _check_output(output: str) -> None:
-    path = os.path.expanduser(output)
-    if not output.strip():
-        raise InputError("-o needs a file's name")
-    if output != "-" and os.path.isfile(path) and os.access(path, os.R_OK):
-        with open(path, "rb") as file:
-            if file.read(16) == b"SQLite format 3\0":
-                raise InputError(f"{output} is a database, and an export would overwrite it")
 
 
 def _table(store: "Store", where: "Filter") -> tuple[bytes, str]:

@@ -12,12 +12,12 @@ if TYPE_CHECKING:
 ANY_FLAG = {"ignore_unknown_options": True}  # the command's context_settings
 
 AXES_HELP = """\b
-Every axis of a kernel is a flag that takes a list; `tune kernels` shows them all:
+Every axis is a flag that takes a list; `tune kernels` shows them all:
   --dtype bf16,fp16          --pass forward,backward
   --seq-len 2048,4096        --batch 2
   --heads 64                 --head-dim 128,256
   --rotary-fraction 0.5,1    --transpose none,0-1,2-3
-A flag replaces that axis in a preset, a spec or a model, and filters a recording."""
+A flag replaces that axis in a preset, spec or model, and filters a recording."""
 
 Words = Annotated[
     list[str] | None,
@@ -44,12 +44,18 @@ def kernel_references(kernels: list[str] | None) -> list[str]:
 
 def plan_from(context: typer.Context, words: list[str] | None, kernels: list[str] | None, model: str | None) -> "Plan":
     """The plan that the command line asks for. Its notes are printed."""
-    from fusetune.plan.request import make_plan
+    from fusetune.plan.inputs import read_input, refuse_huge_grid
     from fusetune.plan.values import parse_words
 
     spec, axes = parse_words(words or ())
+    references = kernel_references(kernels)
+    given = read_input(spec, model)
+    refuse_huge_grid(given, axes, references)
+
+    from fusetune.plan.request import make_plan  # loads torch
+
     options = [name for param in context.command.params for name in param.opts if name.startswith("--")]
-    plan = make_plan(spec, kernels=kernel_references(kernels), axes=axes, model=model, options=options)
+    plan = make_plan(spec, kernels=references, axes=axes, model=model, options=options, given=given)
     for note in plan.notes:
         say(note, err=True)
     return plan

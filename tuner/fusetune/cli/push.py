@@ -22,7 +22,7 @@ def register(app: typer.Typer) -> None:
         from fusetune.store import open_store
 
         if not (address := url or server):
-            raise InputError("name the server: tune push http://HOST:PORT, or set FUSETUNE_SERVER")
+            raise InputError("name the server: `tune push http://HOST:PORT`, or set FUSETUNE_SERVER")
         stored = duplicates = 0
         with remote.Client(address) as client, open_store(db, write=True) as store:
             if everything:

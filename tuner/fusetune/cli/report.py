@@ -1,12 +1,12 @@
 """`tune report`"""
 
-import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from fusetune.cli.common import DEFAULT_DB, Db, say
+from fusetune.cli.outputs import check_output, warn_of_suffix
 from fusetune_core.errors import InputError
 from fusetune_core.files import write_atomically
 
@@ -22,6 +22,8 @@ def report(
     db: Db = DEFAULT_DB,
 ) -> None:
     """Write the dashboard's findings as one HTML file, which opens with no server and no network."""
+    path = check_output(str(output), db)
+
     from fusetune.store import open_store
 
     try:
@@ -29,9 +31,8 @@ def report(
     except ModuleNotFoundError as error:
         raise InputError(f"a report needs Plotly and Jinja ({error}): pip install plotly jinja2") from None
 
-    if os.path.exists(output) and os.path.exists(db) and os.path.samefile(output, db):
-        raise InputError(f"{output} is the database itself: give the report another name")
     with open_store(db) as store:
         html = build(store, kernel=kernel, device=device)
-    write_atomically(output, html.encode(errors="replace"))
+    write_atomically(path, html.encode(errors="replace"))
+    warn_of_suffix(str(output), "HTML")
     say(f"Wrote {output}", err=True)

@@ -8,13 +8,16 @@ import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from fusetune.cli.common import DEFAULT_DB, Json, print_json, say
+from fusetune.cli.outputs import check_output, warn_of_suffix
 from fusetune.cli.planning import ANY_FLAG, AXES_HELP, Kernels, Model, Words, kernel_references, plan_from
+from fusetune.cli.program import program_name
+from fusetune.cli.streams import as_text
+from fusetune.plan import values
 from fusetune_core.errors import FusetuneError, InputError
 
 if TYPE_CHECKING:
@@ -74,16 +77,24 @@ def run(
     began = time.monotonic()
 
     with _sigterm_interrupts():
+        share = None if shard is None else values.parse_shard(shard)
+        if share:
+            db = db or "fusetune-{}-of-{}.db".format(*share)
+        db = DEFAULT_DB if db is None else db
+        if output is not None:
+            check_output(output, db)  # before torch is loaded; the inputs are known only after
+        plan = plan_from(context, words, kernels, model)
+        if output is not None:
+            check_output(output, db, plan.inputs)
+
         from fusetune.cli.sweep_view import show_forecast
         from fusetune.execute.cluster import ray_benches
         from fusetune.execute.forecast import forecast
         from fusetune.execute.local import local_benches
         from fusetune.execute.outcomes import Settings
         from fusetune.plan import jobs as orders
-        from fusetune.plan import values
         from fusetune.plan.specs import parse_strategy
 
-        plan = plan_from(context, words, kernels, model)
         seconds = plan.budget if budget is None else values.parse_budget(budget)
         settings = Settings(
             trials=None if trials is None else values.parse_trials(trials),
@@ -93,13 +104,14 @@ def run(
             command=_command(words, kernels, model, shard),
         )
         jobs, devices = plan.jobs, values.split_list((device or "").lower())
-        if shard is not None:
-            index, count = values.parse_shard(shard)
-            jobs, db = orders.shard(jobs, index, count), db or f"fusetune-{index}-of-{count}.db"
+        if share:
+            jobs = orders.shard(jobs, *share)
         if seconds is not None and not plan.ranked:
             jobs = orders.spread(jobs)
-        db = DEFAULT_DB if db is None else db
-        _check_destinations(db, output, server)
+        if server:
+            from fusetune.remote.client import Client
+
+            Client(server).close()  # a slip in the address is found now, and not after the sweep
         if ray is not None and devices:
             raise InputError("--device names this machine's devices, so it cannot go with --ray")
         if dry_run:
@@ -136,7 +148,7 @@ def _swept(
                 from fusetune.remote import Sender
 
                 sender = Sender(store, server)
-                storing.callback(lambda: say(sender.summary(), err=True))
+                storing.callback(lambda: say(sender.summary(program_name()), err=True))
                 storing.enter_context(sender)
             if benches:
                 report = Sweep(jobs, benches, store, settings, display).run()
@@ -165,6 +177,7 @@ def _conclude(report: "Report", store: "Store", output: str | None, *, budgeted:
         if not (table := build_table(store)).entries:
             raise FusetuneError(f"no problem has a winner, so {output} was not written")
         table.write(os.path.expanduser(output))
+        warn_of_suffix(output, "JSON")
         say(f"Wrote {output}, with the winners of {len(table.entries):,} problems.", err=as_json)
     if failed:
         raise typer.Exit(1)
@@ -174,23 +187,7 @@ def _command(words: list[str] | None, kernels: list[str] | None, model: str | No
     """What was tuned, for the run's record. Addresses are left out: they may hold passwords."""
     options = {"--kernel": ",".join(kernel_references(kernels)), "--model": model, "--shard": shard}
     given = [part for name, value in options.items() if value for part in (name, value)]
-    return shlex.join(["tune", "run", *(words or ()), *given])[:1000].encode(errors="replace").decode()
-
-
-def _check_destinations(db: str, output: str | None, server: str | None) -> None:
-    """A slip in these is found now, and not after the sweep."""
-    if output is not None:
-        path = Path(os.path.realpath(os.path.expanduser(output)))
-        if path == Path(os.path.realpath(os.path.expanduser(db))):
-            raise InputError(f"{output} is the database: give the table another name")
-        if path.is_dir() or not path.parent.is_dir():
-            raise InputError(f"cannot write {output}: {'it is a' if path.is_dir() else 'there is no such'} folder")
-        if not os.access(path if path.exists() and not path.is_file() else path.parent, os.W_OK):
-            raise InputError(f"cannot write {output}: permission denied")
-    if server:
-        from fusetune.remote.client import Client
-
-        Client(server).close()
+    return as_text(shlex.join([program_name(), "run", *(words or ()), *given]))[:1000]
 
 
 @contextlib.contextmanager

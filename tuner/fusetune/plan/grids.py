@@ -4,18 +4,17 @@ import contextlib
 import itertools
 import math
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
-from fusetune.plan.jobs import Job
+from fusetune.plan.jobs import Job, check_size
 from fusetune_core.errors import InputError, unknown
 from fusetune_core.words import Problem, Scalar
 from fusetune_kernels.description import Kernel
 from fusetune_kernels.registry import find_kernel
-
-MAX_PROBLEMS = 100_000
 
 
 @dataclass(frozen=True)
@@ -24,6 +23,12 @@ class Found:
 
     reference: str
     kernel: Kernel
+
+    @property
+    def files(self) -> list[Path]:
+        """The file that the reference names, if any, and the kernel's sources."""
+        named = re.sub(r"(?i)(\.py):[^:/]*$", r"\1", self.reference)
+        return [*([Path(named)] if names_file(self.reference) else []), *self.kernel.sources]
 
 
 def names_file(reference: str) -> bool:
@@ -103,11 +108,7 @@ def check_flags(kernels: Sequence[Kernel], flags: Mapping[str, object], options:
 
 def expand(grids: Sequence[Grid]) -> list[Job]:
     """One job for each distinct problem, in the order written. One given twice gets the larger number of trials."""
-    if (size := sum(grid.size for grid in grids)) > MAX_PROBLEMS:
-        raise InputError(
-            f"this sweep expands to {size:,} problems, and the limit is {MAX_PROBLEMS:,}. "
-            "Give fewer sizes: lookup covers the ones in between"
-        )
+    check_size(sum(grid.size for grid in grids))
     jobs: dict[Problem, Job] = {}
     owners: dict[str, Found] = {}
     for grid in grids:

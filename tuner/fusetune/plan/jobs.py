@@ -4,8 +4,12 @@ import hashlib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
+from fusetune_core.errors import InputError
 from fusetune_core.words import Problem
+
+MAX_PROBLEMS = 100_000
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,15 @@ class Plan:
     strategy: str | None = None
     seed: int | None = None
     budget: float | None = None
+    inputs: list[Path] = field(default_factory=list, compare=False)  # the files that it was made from
+
+
+def check_size(problems: int, *, exact: bool = True) -> None:
+    if problems > MAX_PROBLEMS:
+        raise InputError(
+            f"this sweep expands to {'' if exact else 'at least '}{problems:,} problems, and the limit is "
+            f"{MAX_PROBLEMS:,}. Give fewer sizes: lookup covers the ones in between"
+        )
 
 
 def shard(jobs: Sequence[Job], index: int, count: int) -> list[Job]:

@@ -2,9 +2,10 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from typing import Any
 
-from fusetune.plan.grids import MAX_PROBLEMS, Found, flag_values
-from fusetune.plan.jobs import Job, Plan
+from fusetune.plan.grids import Found, flag_values
+from fusetune.plan.jobs import MAX_PROBLEMS, Job, Plan
 from fusetune_core.errors import InputError
 from fusetune_core.lookup import MAX_DISTANCE, distance
 from fusetune_core.words import Problem
@@ -32,7 +33,7 @@ def plan_recorded(
             left_out["an empty tensor has nothing to tune"] += 1
         elif (cost := _cost(by_name[problem.kernel].kernel, problem)) is None:
             left_out[f"this version of {problem.kernel} has no such axes or dtype"] += 1
-        elif all(problem[axis] in values for axis, values in wanted[problem.kernel].items()):
+        elif _matches(by_name[problem.kernel].kernel, problem, wanted[problem.kernel]):
             families[problem.family][problem] = count * cost
     notes = [f"Left out {count:,} of the recorded problems: {why}." for why, count in left_out.items()]
     costs = {problem: cost for family in families.values() for problem, cost in fold(family, calls).items()}
@@ -71,10 +72,19 @@ def _ranked(costs: Mapping[Problem, float]) -> list[Problem]:
     return sorted(costs, key=lambda problem: (-costs[problem], problem.key))
 
 
+def _values(kernel: Kernel, problem: Problem) -> dict[str, Any]:
+    """Every axis of the problem, with the added ones that it leaves at their defaults."""
+    return {name: kernel.axis(name).default for name in kernel.added_axes} | dict(problem.axes)
+
+
+def _matches(kernel: Kernel, problem: Problem, wanted: Mapping[str, Sequence[Any]]) -> bool:
+    return all(_values(kernel, problem)[axis] in values for axis, values in wanted.items())
+
+
 def _cost(kernel: Kernel, problem: Problem) -> float | None:
     """The relative time of one call, or None for a problem that the kernel does not know."""
     try:
-        if kernel.problem_of(problem.axes) == problem:
+        if kernel.problem_of(_values(kernel, problem)) == problem:
             return _CALL_BYTES + max(kernel.bytes(problem), kernel.flops(problem) / _FLOPS_PER_BYTE)
     except (LookupError, TypeError, ValueError):
         pass

@@ -1,23 +1,20 @@
 """Decides what a spec, a model and the flags together ask for."""
 
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from fusetune.plan.documents import Document
 from fusetune.plan.grids import Found, Grid, check_flags, expand, locate, names_file
+from fusetune.plan.inputs import Input, ModelConfig, Recorded, read_input
 from fusetune.plan.jobs import Plan
 from fusetune.plan.models import model_grids
 from fusetune.plan.presets import presets_of
 from fusetune.plan.recorded import plan_recorded
 from fusetune.plan.specs import Spec, read_spec
 from fusetune_core.errors import InputError, unknown
-from fusetune_core.shapes import read_shapes
 from fusetune_kernels.registry import kernel_names
-
-_SPECS = (".yaml", ".yml", ".toml")
-_RECORDINGS = (".jsonl", ".ndjson")
 
 
 def make_plan(
@@ -27,34 +24,40 @@ def make_plan(
     axes: Mapping[str, Sequence[str]] | None = None,
     model: str | None = None,
     options: Sequence[str] = (),
+    given: Input | None = None,
 ) -> Plan:
     """The plan for a preset, a kernel, a spec file, a recording or a model's config.
 
     `kernels` keeps only those, and each of `axes` replaces that axis wherever a kernel has it. `options` are the
-    caller's other flags, to suggest for a misspelled one.
+    caller's other flags, to suggest for a misspelled one. `given` is the file's content, if it was read already.
     """
     flags = axes or {}
+    given = given or read_input(spec, model)
     chosen = [locate(reference) for reference in kernels]
-    if spec is not None and model is not None:
-        raise InputError("give a spec or --model, not both")
-    if spec is not None and spec.lower().endswith(_RECORDINGS):
-        return _recorded(spec, chosen, flags, options)
+    if isinstance(given, Recorded):
+        return _recorded(given, chosen, flags, options)
     notes: list[str] = []
-    if model is not None:
-        read = Spec(model_grids(Path(os.path.expanduser(model)), chosen or installed(notes), "seq_len" in flags))
+    if isinstance(given, ModelConfig):
+        read = Spec(model_grids(given, chosen or installed(notes), "seq_len" in flags))
+    elif isinstance(given, Document):
+        read = read_spec(given)
     elif spec is None:
         if not chosen:
             names = ", ".join(presets_of(installed(notes)))
             raise InputError(f"say what to tune: a preset ({names}), a spec file, a recording, --kernel or --model")
         read = Spec([Grid(found) for found in chosen])
-    elif spec.lower().endswith(_SPECS):
-        read = read_spec(Path(os.path.expanduser(spec)))
     else:
         read = Spec(_named(spec, chosen, notes))
     grids = _only(read.grids, chosen, spec or str(model))
     check_flags([grid.found.kernel for grid in grids], flags, options)
     jobs = expand([grid.overridden(flags) for grid in grids])
-    return Plan(jobs, notes, strategy=read.strategy, seed=read.seed, budget=read.budget)
+    inputs = _inputs(given, [*chosen, *(grid.found for grid in read.grids)])
+    return Plan(jobs, notes, strategy=read.strategy, seed=read.seed, budget=read.budget, inputs=inputs)
+
+
+def _inputs(given: Input | None, kernels: Sequence[Found]) -> list[Path]:
+    distinct = {found.reference: found for found in kernels}.values()
+    return [*([given.path] if given else []), *(file for found in distinct for file in found.files)]
 
 
 def installed(notes: list[str]) -> list[Found]:
@@ -94,12 +97,11 @@ def _only(grids: list[Grid], chosen: Sequence[Found], source: str) -> list[Grid]
     return [grid for grid in grids if not wanted or grid.found.kernel.name in wanted]
 
 
-def _recorded(path: str, chosen: Sequence[Found], flags: Mapping[str, Sequence[str]], options: Sequence[str]) -> Plan:
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        calls = read_shapes(os.path.expanduser(path))
-    notes = [str(warning.message) for warning in caught]
+def _recorded(
+    given: Recorded, chosen: Sequence[Found], flags: Mapping[str, Sequence[str]], options: Sequence[str]
+) -> Plan:
+    notes = list(given.notes)
     kernels = chosen or installed(notes)
     check_flags([found.kernel for found in kernels], flags, options)
-    plan = plan_recorded(calls, kernels, flags, chosen=bool(chosen))
-    return replace(plan, notes=notes + plan.notes)
+    plan = plan_recorded(given.calls, kernels, flags, chosen=bool(chosen))
+    return replace(plan, notes=notes + plan.notes, inputs=_inputs(given, kernels))

@@ -3,10 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any, TypeVar
 
-from fusetune.plan.documents import Document, Keys, read_document
+from fusetune.plan.documents import Document, Keys
 from fusetune.plan.grids import Found, Grid, axis_named, blame, locate, parse_values
 from fusetune.plan.values import parse_budget, parse_seed, parse_trials, split_list, whole_number
 from fusetune.search import STRATEGIES
@@ -17,6 +16,9 @@ _SWEEP_KEYS = ("kernel", "axes", "trials")
 _TOP_KEYS = (*_SWEEP_KEYS, "sweeps", "strategy", "seed", "budget", "format")
 
 T = TypeVar("T")
+_Shared = dict[
+    str, dict[str, list[Any]]
+]  # each kernel's reading of the top `axes`, which thousands of sweeps may share
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Spec:
 
 @dataclass(frozen=True)
 class _Value:
-    """A part of the document that knows its own line."""
+    """A part of the document that knows its own place."""
 
     document: Document
     keys: Keys
@@ -69,9 +71,8 @@ def parse_strategy(given: object) -> str:
     return name
 
 
-def read_spec(path: Path) -> Spec:
+def read_spec(document: Document) -> Spec:
     """`kernel`, `axes` and `trials` at the top also serve each of the `sweeps` that does not give its own."""
-    document = read_document(path)
     root = _Value(document, (), document.data)
     if isinstance(root.data, dict) and "format" in root.data:
         root.child("format").read(_check_format)
@@ -81,8 +82,9 @@ def read_spec(path: Path) -> Spec:
         if not isinstance(listed.data, list) or not listed.data:
             raise listed.error("`sweeps` must be a list of one or more sweeps")
         sweeps = [(each, each.fields(_SWEEP_KEYS)) for each in map(listed.child, range(len(listed.data)))]
+    shared: _Shared = {}
     return Spec(
-        [_grid(sweep, top, own) for sweep, own in sweeps],
+        [_grid(sweep, top, own, shared) for sweep, own in sweeps],
         top["strategy"].read(parse_strategy) if "strategy" in top else None,
         top["seed"].read(parse_seed) if "seed" in top else None,
         top["budget"].read(parse_budget) if "budget" in top else None,
@@ -94,12 +96,14 @@ def _check_format(given: object) -> None:
         raise InputError(f"this spec has format {given} and this fusetune reads up to {FORMAT}: upgrade fusetune")
 
 
-def _grid(sweep: _Value, top: dict[str, _Value], own: dict[str, _Value]) -> Grid:
+def _grid(sweep: _Value, top: dict[str, _Value], own: dict[str, _Value], shared: _Shared) -> Grid:
     fields = top | own
     if "kernel" not in fields:
         raise sweep.error("this sweep names no `kernel`")
     found = fields["kernel"].read(lambda text: locate(str(text), sweep.document.path.parent))
-    axes = _axes(found, top.get("axes")) | _axes(found, own.get("axes"))
+    if found.reference not in shared:
+        shared[found.reference] = _axes(found, top.get("axes"))
+    axes = shared[found.reference] | _axes(found, own.get("axes"))
     trials = fields["trials"].read(parse_trials) if "trials" in fields else None
     return Grid(found, axes, trials, fields.get("axes", sweep).place)
 

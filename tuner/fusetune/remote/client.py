@@ -1,6 +1,7 @@
 """A node's connection to a server. httpx's errors stop here."""
 
 import contextlib
+import json
 import os
 import re
 from typing import Self
@@ -11,6 +12,7 @@ from fusetune.store import Added, Batch, wire
 from fusetune_core.errors import FusetuneError, InputError
 
 TIMEOUT = httpx.Timeout(60, connect=5)
+MAX_ANSWER_BYTES = 2**20
 
 
 class Unreachable(FusetuneError):
@@ -44,19 +46,24 @@ class Client:
     def send(self, batch: Batch) -> Added:
         """Returns only once the server has committed the batch. A refusal raises InputError."""
         try:
-            response = self._http.post("/batches", content=wire.dump_batch(batch))
+            with self._http.stream("POST", "/batches", content=wire.dump_batch(batch)) as response:
+                body = bytearray()
+                for chunk in response.iter_bytes():
+                    if len(body) + len(chunk) > MAX_ANSWER_BYTES:
+                        raise InputError(f"{self.url} answered with more than the limit of {MAX_ANSWER_BYTES:,} bytes")
+                    body += chunk
         except httpx.RequestError as error:
             raise Unreachable(f"cannot reach {self.url}: {str(error) or type(error).__name__}") from None
         status = response.status_code
         if status == 200:
-            with contextlib.suppress(ValueError, KeyError, TypeError):
-                counts = response.json()
+            with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
+                counts = json.loads(body)
                 added = Added(*(int(counts[name]) for name in Added._fields))
                 if added.trials + added.duplicates == batch.trial_count:
                     return added
         try:
-            detail = f"{response.json()['detail']!s:.500}"
-        except (ValueError, KeyError, TypeError):
+            detail = f"{json.loads(body)['detail']!s:.500}"
+        except (ValueError, KeyError, TypeError, RecursionError):
             moved = response.headers.get("location")
             detail = f"it redirects to {moved:.200}" if moved else "that is not a fusetune server's answer"
         kind = Unreachable if status >= 500 or status in (408, 429) else TooLarge if status == 413 else InputError

@@ -76,11 +76,11 @@ class Sender:
         if self._thread.is_alive():
             self._failure = "the sweep was stopped" if interrupted else f"no answer within {FLUSH_S:g} s"
 
-    def summary(self) -> str:
+    def summary(self, program: str = "tune") -> str:
         sent = f"Sent {self.sent:,} trials to {self.url}."
         if not self.left:
             return sent
-        command = shlex.join(["tune", "push", self.url, "--db", self._store.name])
+        command = shlex.join([program, "push", self.url, "--db", self._store.name])
         cause = f" ({self._failure})" if self._failure else ""
         return f"{sent} {self.left:,} are stored only here{cause}. To send them: {command}"
 

@@ -3,9 +3,9 @@
 import csv
 import functools
 import gzip
-import io
 import math
 import os
+import re
 import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -18,7 +18,8 @@ from fusetune_core.space import Space
 from fusetune_core.words import Config, Scalar
 
 MAX_BYTES = 64 * 2**20  # after decompression
-MAX_ROWS = 1_000_000
+MAX_ROWS = 1_000_000  # blank ones too
+MAX_CELLS = 8_000_000
 MAX_COLUMNS = 64
 MAX_IMPLEMENTATIONS = 16
 UNNAMED = "recorded"  # the implementation of a file without that column
@@ -58,8 +59,8 @@ def read_recording(path: str | os.PathLike[str]) -> Recording:
                 raise InputError(f"{odd} is empty in some rows and not in others")
             if config in times:
                 raise InputError("this config has a row already")
-            if len(times) == MAX_ROWS or len(names) > MAX_IMPLEMENTATIONS:
-                raise InputError(f"the limits are {MAX_ROWS:,} rows and {MAX_IMPLEMENTATIONS} implementations")
+            if len(names) > MAX_IMPLEMENTATIONS:
+                raise InputError(f"the limit is {MAX_IMPLEMENTATIONS} implementations")
         except InputError as error:
             raise InputError(f"{path}, line {line}: {error}") from None
         times[config] = seconds
@@ -84,8 +85,14 @@ def _text(path: str | os.PathLike[str]) -> str:
 def _rows(path: str | os.PathLike[str]) -> Iterator[tuple[int, dict[str, str]]]:
     """Each row that is not blank, with its line number, by lower-case column name."""
     text = _text(path)
-    delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    # Not csv.Sniffer, which takes the comma in a tab-separated header such as `tile (m,n)`.
+    first = re.search(r"\S[^\r\n]{0,65536}", text)
+    delimiter = max(",;\t", key=(first[0] if first else "").count)
+    rows = max(text.count("\n"), text.count("\r"))
+    if rows > MAX_ROWS + 1 or rows + text.count(delimiter) > MAX_CELLS:
+        raise InputError(f"{path} is larger than the limit of {MAX_ROWS:,} rows or {MAX_CELLS:,} cells")
+    lines = (line[1] + "\n" for line in re.finditer(r"(?=.)([^\r\n]*)(?:\r\n?|\n)?", text, re.DOTALL))
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     header: list[str] = []
     try:
         for row in reader:

@@ -1,0 +1,103 @@
+"""Reads the file that a plan comes from. This needs no torch, so input that is too large is refused at once."""
+
+import json
+import math
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from fusetune.plan.documents import Document, read_document
+from fusetune.plan.jobs import check_size
+from fusetune.plan.values import split_list
+from fusetune_core.errors import InputError
+from fusetune_core.files import read_text
+from fusetune_core.shapes import read_shapes
+from fusetune_core.words import Problem
+
+MAX_MODEL_BYTES = 4 * 2**20
+_SPECS = (".yaml", ".yml", ".toml")
+_RECORDINGS = (".jsonl", ".ndjson")
+
+Flags = Mapping[str, Sequence[str]]
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    path: Path
+    config: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Recorded:
+    path: Path
+    calls: Mapping[Problem, int]
+    notes: list[str] = field(default_factory=list)
+
+
+Input = Document | ModelConfig | Recorded
+
+
+def read_input(spec: str | None, model: str | None) -> Input | None:
+    """The content of the file that the arguments name. A preset or a kernel gives None."""
+    if spec is not None and model is not None:
+        raise InputError("give a spec or --model, not both")
+    path = Path(os.path.expanduser(spec or model or ""))
+    if model is not None:
+        return _model(path / "config.json" if os.path.isdir(path) else path)
+    if spec is not None and spec.lower().endswith(_SPECS):
+        return read_document(path)
+    if spec is not None and spec.lower().endswith(_RECORDINGS):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            calls = read_shapes(path)
+        return Recorded(path, calls, [str(warning.message) for warning in caught])
+    return None
+
+
+def _model(path: Path) -> ModelConfig:
+    text = read_text(path, MAX_MODEL_BYTES)
+    try:
+        config = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply: the limit is about 1,000 levels") from None
+    except ValueError:
+        raise InputError(f"{path} holds a number that is too long: the limit is 4,300 digits") from None
+    if not isinstance(config, dict):
+        raise InputError(f"{path} is not a Hugging Face config: it must hold one JSON object")
+    if isinstance(inner := config.get("text_config"), dict):  # a multimodal model's language part
+        config |= {key: value for key, value in inner.items() if value is not None}
+    return ModelConfig(path, config)
+
+
+def refuse_huge_grid(given: Input | None, flags: Flags, kernels: Sequence[str]) -> None:
+    """Counts what is certain before a kernel is loaded: the distinct numbers. `grids.expand` makes the exact count."""
+    if isinstance(given, Document) and not kernels:
+        top = _by_name(given.data)
+        shared, listed = _counts(top.get("axes"), flags), top.get("sweeps")
+        sweeps = listed if isinstance(listed, list) else [None]
+        least = sum(math.prod((shared | _counts(_by_name(each).get("axes"), flags)).values()) for each in sweeps)
+        check_size(least, exact=False)
+    elif given is None and len(kernels) == 1:
+        check_size(math.prod(_counts(flags, {}).values()), exact=False)
+
+
+def _by_name(table: object) -> dict[str, Any]:
+    items = table.items() if isinstance(table, dict) else ()
+    return {key.strip().lower().replace("-", "_").replace(" ", "_"): value for key, value in items}
+
+
+def _counts(axes: object, replaced: Flags) -> dict[str, int]:
+    """How many numbers each axis has. No kernel has over 64 axes, so a wider table is left for its own error."""
+    skipped = _by_name(dict(replaced))
+    counts = {name: _numbers(values) for name, values in _by_name(axes).items() if name not in skipped}
+    return counts if len(counts) <= 64 else {}
+
+
+def _numbers(values: Any) -> int:
+    texts = map(str, values) if isinstance(values, list) else split_list(str(values))
+    return len({float(text) for text in texts if text.isascii() and text.replace(".", "", 1).isdigit()}) or 1
