@@ -91,7 +91,8 @@ def show_report(report: Report, *, out_of_time: bool) -> None:
     for kernel, device in dict.fromkeys((study.problem.kernel, study.device) for study, *_ in decided):
         own = [each for each in decided if (each[0].problem.kernel, each[0].device) == (kernel, device)]
         problems, rows = [study.problem for study, *_ in own], [figures(*each) for each in own]
-        print_problems(f"{kernel} on {device}", problems, FIGURES, rows, option_defaults(own[0][0].axes))
+        defaults = option_defaults(axis for study, *_ in own for axis in study.axes)
+        print_problems(f"{kernel} on {device}", problems, FIGURES, rows, defaults)
     quiet = [decision for _, decision, _ in decided if not decision.noise]
     _list("Skipped", report.having("skipped"))
     _list("Failed", report.having("failed"))
