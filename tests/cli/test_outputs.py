@@ -9,8 +9,10 @@ from pathlib import Path
 
 import pytest
 
+from fusetune.plan.grids import locate
 from fusetune.store import open_store
 from fusetune_core.errors import InputError
+from fusetune_core.shapes import shape_line
 from fusetune_core.table import Table
 from support import history
 
@@ -65,7 +67,7 @@ def test_a_database_that_appears_later_is_kept_too(tmp_path):
 def test_an_input_is_never_overwritten(call, words, source, link):
     root = Path(__file__).parents[2]
     shutil.copy(root / "examples/cpu_softmax.py", "mine.py")
-    shutil.copy(root / "tests/core/saved/shapes-1.jsonl", "shapes.jsonl")
+    Path("shapes.jsonl").write_text(shape_line(locate("rope").kernel.problem({}), 1))
     Path("spec.yaml").write_text("kernel: mine.py:softmax")
     model = {"model_type": "llama", "hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
     Path("config.json").write_text(json.dumps(model))
