@@ -54,6 +54,13 @@ def test_doctor_is_shown_only_the_card_that_is_checked(monkeypatch, given, shown
     assert CHECK["first_card"]() == shown
 
 
+def test_the_tests_on_the_device_are_collected_without_numba():
+    code = "import sys, pytest; sys.modules['numba'] = None; sys.exit(pytest.main(sys.argv[1:]))"
+    options = ["-q", "--collect-only", "--on-device", "-p", "no:cacheprovider", SCRIPT.parents[1] / "tests/kernels"]
+    done = subprocess.run([sys.executable, "-c", code, *options], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-2000:]
+
+
 def test_the_attention_benchmark_skips_the_math_backend_where_it_takes_gigabytes(monkeypatch):
     monkeypatch.syspath_prepend(SCRIPT.parent)
     benchmark = runpy.run_path(str(SCRIPT.with_name("attention.py")))

@@ -1,6 +1,7 @@
 """The pytest options that `make gpu-check` uses."""
 
 import random
+import re
 
 _outcomes = None
 
@@ -11,6 +12,13 @@ def pytest_addoption(parser):
         "--part", metavar="I/N", help="one of N shares of the tests, which are shuffled the same way in each"
     )
     parser.addoption("--outcomes", metavar="FILE", help="append a line as each test is planned, and as it ends")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """A file that never uses the fixture `under` is not imported: it may need Numba, which a GPU node may lack."""
+    if config.getoption("--on-device") and collection_path.match("test_*.py"):
+        return not re.search(r"def \w+\([^)]*\bunder\b", collection_path.read_text(encoding="utf-8")) or None
+    return None
 
 
 def _note(word, *names):

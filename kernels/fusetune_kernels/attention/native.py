@@ -5,7 +5,7 @@ Every correction is chosen once, in `prepare`, so a call that needs none pays on
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -55,7 +55,7 @@ def _heads_first(like: Tensor) -> Callable[[Tensor], Tensor]:
     return lambda t: copied(t) if t.data_ptr() & 15 else t.transpose(1, 2)
 
 
-def _dense(shape: tuple[int, ...], order: Sequence[int]) -> Callable[[Tensor], Tensor]:
+def _dense(shape: tuple[int, ...], order: tuple[int, ...] | list[int]) -> Callable[[Tensor], Tensor]:
     """A function that gives a tensor of this shape aligned, with no gaps, and with its axes in this order in memory."""
     strides = dense_strides(shape, order)
 
