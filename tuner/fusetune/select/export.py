@@ -94,13 +94,11 @@ def _entry(row: StudyRow, decision: Decision, substitute: Substitute | None) -> 
     choice = substitute or Substitute(
         decision.winner, decision.time.value, gain.value if gain else None, decision.repeatable
     )
-    figures: tuple[float | None, float | None]
-    figures = float(f"{choice.time * 1e6:.5g}"), choice.speedup and float(f"{choice.speedup:.4g}")
-    if decision.noise:  # a table cannot flag its figures, and `tune check` would take the time for a baseline
-        figures = None, None
-    entry = Entry(
-        study.problem, study.device, study.environment, choice.config, choice.repeatable, *figures, decision.pinned
-    )
+    time_us = speedup = None
+    if not decision.noise:  # a table cannot flag a figure, and `tune check` would take the time for a baseline
+        time_us, speedup = float(f"{choice.time * 1e6:.5g}"), choice.speedup and float(f"{choice.speedup:.4g}")
+    place = study.problem, study.device, study.environment
+    entry = Entry(*place, choice.config, choice.repeatable, time_us, speedup, decision.pinned)
     if substitute is None:
         _winners[row] = entry
     return entry
