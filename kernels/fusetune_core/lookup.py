@@ -31,8 +31,8 @@ def _axis_names(problem: Problem) -> frozenset[str]:
 
 
 def _only(problem: Problem, names: Collection[str]) -> Problem:
-    sizes, options = (tuple(pair for pair in pairs if pair[0] in names) for pairs in (problem.sizes, problem.options))
-    return replace(problem, sizes=sizes, options=options)
+    sizes = tuple(pair for pair in problem.sizes if pair[0] in names)
+    return replace(problem, sizes=sizes, options=tuple(pair for pair in problem.options if pair[0] in names))
 
 
 def distance_to(problem: Problem, stored: Problem) -> float:

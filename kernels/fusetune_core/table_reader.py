@@ -69,7 +69,8 @@ class _Reader:
     def _fields(self) -> dict[str, Any]:
         stream, fields = self._stream, dict[str, Any]()
         if stream.peek() != "{":
-            stream.value()
+            if stream.peek() in ("[", ""):
+                stream.value()
             return fields
         for count, key in enumerate(stream.keys()):
             if count == _MAX_FIELDS:

@@ -28,7 +28,7 @@ METRICS = {
     "flops_per_s": Metric("Throughput", units.throughput),
     "time": Metric("Time", units.duration, higher_is_faster=False),
     "over_default": Metric("Speed-up over the default", units.ratio, is_ratio=True),
-    "over_torch": Metric("Speed-up over PyTorch", units.ratio, is_ratio=True),
+    "over_torch": Metric("Speed-up over eager PyTorch", units.ratio, is_ratio=True),
 }
 
 

@@ -18,7 +18,7 @@ def implementations(folder: str, spaces: ModuleType, **native: Any) -> tuple[Imp
     def lazily(module: str) -> Launch:  # a job imports only its own device's compiler
         return lambda *args: importlib.import_module(f"fusetune_kernels.{folder}.{module}").prepare(*args)
 
-    gpu, cpu, own = (_files([folder], pattern) for pattern in ("gpu*.py", "cpu*.py", "native.py"))
+    gpu, cpu, own = (_files([folder], pattern) for pattern in ("gpu*.py", "cpu*.py", "native*.py"))
     return (
         Implementation("triton", lazily("gpu"), spaces.gpu_space, spaces.gpu_default, ("cuda",), "triton", gpu),
         Implementation("numba", lazily("cpu"), spaces.cpu_space, spaces.cpu_default, ("cpu",), "numba", cpu),

@@ -33,6 +33,6 @@ def tf32_allowed() -> bool:
 @cache
 def _processor() -> str:
     with contextlib.suppress(OSError):
-        if found := re.search(r"^model name\s*:\s*(.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
+        if found := re.search(r"^model name\s*:\s*(.+)$", Path("/proc/cpuinfo").read_text("utf-8", "replace"), re.M):
             return " ".join(found[1].split())
     return platform.processor() or platform.machine()

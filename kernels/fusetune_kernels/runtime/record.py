@@ -9,6 +9,7 @@ import threading
 import time
 from collections import Counter
 
+from fusetune_core.files import is_database
 from fusetune_core.shapes import shape_line
 from fusetune_core.words import Problem
 from fusetune_kernels.runtime.notices import warn_once
@@ -83,4 +84,7 @@ class Recorder:
 
 def record_from_environment() -> None:
     if path := os.environ.get("FUSETUNE_RECORD", "").strip():
-        observers.append(Recorder(path))
+        if is_database(os.path.expanduser(path)):
+            warn_once("FUSETUNE_RECORD", f"FUSETUNE_RECORD is ignored, since {path} is a database")
+        else:
+            observers.append(Recorder(path))

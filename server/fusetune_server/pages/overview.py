@@ -59,7 +59,7 @@ def of(catalog: Catalog, query: Query) -> Context:
         "link": link,
         "not_retuned": lost,
         "totals": {name: geometric_mean(map(METRICS[name], quiet)) for name in ("over_default", "over_torch")},
-        "gains": ratios.bars(bars[:MAX_BARS], ("Over the default", "Over PyTorch"), "Speed-up (×)"),
+        "gains": ratios.bars(bars[:MAX_BARS], ("Over the default", "Over eager PyTorch"), "Speed-up (×)"),
         "best": [(row, labels.telling(row.study.problem, row.study.axes)) for row in _most_gained(quiet)],
         "study_link": query.study,
     }

@@ -45,7 +45,7 @@ def check(
             held = ", ".join(sorted({f"{e.problem.kernel} on {e.device}" for e in table.entries})) or "no entries"
             raise InputError(f"{path} has nothing to check on {bench.device}. It holds: {held}")
         for name, environment in dict.fromkeys((entry.problem.kernel, entry.environment) for entry in entries):
-            if name in known and (cause := environment.changes(known[name].kernel.environment(bench.device))):
+            if name in known and (cause := known[name].kernel.changes_since(environment, bench.device)):
                 say(f"The entries for {name} are stale: {cause}.", err=True)
         findings = [
             recheck(bench, found.reference, found.kernel, table, entry, tolerance / 100)

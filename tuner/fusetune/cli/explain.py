@@ -68,12 +68,14 @@ def _print(found: "Explanation") -> None:
         say("No winner: no finished round has a config that may be used. `tune run` goes on from here.")
     else:
         say(f"Winner: {decision.winner}\nWhy: {decision.why}")
-        say(f"Speed-up: {speedup(decision.over_default)} over the default, {speedup(decision.over_torch)} over PyTorch")
+        over_default, over_torch = speedup(decision.over_default), speedup(decision.over_torch)
+        say(f"Speed-up: {over_default} over the default, {over_torch} over eager PyTorch")
         if not decision.repeatable:
             say("Its runs differ bit for bit, so lookup skips it under torch.use_deterministic_algorithms.")
     for rule in found.rules:
         say(
-            f"{rule.kind.capitalize()} {rule.id}: {rule.config}, by {rule.who} on {moment(rule.created)}: {rule.reason}"
+            f"{rule.kind.capitalize()} {rule.id}: {rule.config}, by {rule.who} on {moment(rule.created)}: {rule.reason}",
+            verbatim=True,
         )
     searched = [each for each in found.candidates if each.verdict == "searched"]
     failed = [each for each in found.candidates if each.time is None]

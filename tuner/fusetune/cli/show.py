@@ -93,7 +93,7 @@ def _winners(store: "Store", where: "Filter", stale: bool, as_json: bool) -> Non
                 f"{place}: {each.studies:,} results from {moment(each.updated)} are stale:\n{causes(each.stale)}"
             )
         elif not stale:
-            gains = {"the default": each.over_default, "PyTorch": each.over_torch}
+            gains = {"the default": each.over_default, "eager PyTorch": each.over_torch}
             means = " and ".join(f"{gain:.2f}× over {name}" for name, gain in gains.items() if gain)
             counts = f"{each.decided:,} of {each.studies:,} problems decided in {each.trials:,} trials"
             say_wrapped(f"{place}: {counts}" + (f"\ngeometric mean {means}" if means else ""))

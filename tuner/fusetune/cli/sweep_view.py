@@ -104,7 +104,7 @@ def show_report(report: Report, *, out_of_time: bool) -> None:
         f"{units.ratio(statistics.geometric_mean(ratios))} over {name}"
         for name, ratios in (
             ("the default", [each.over_default.value for each in quiet if each.over_default]),
-            ("PyTorch", [each.over_torch.value for each in quiet if each.over_torch]),
+            ("eager PyTorch", [each.over_torch.value for each in quiet if each.over_torch]),
         )
         if ratios
     ]

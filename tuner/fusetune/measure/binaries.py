@@ -68,7 +68,7 @@ def _number(pattern: str, text: str) -> int:
 def usage(binary: Binary) -> Usage:
     if binary.nvidia:
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", str(binary.file("cubin"))]
-        report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        report = subprocess.run(command, capture_output=True, errors="replace", check=True).stdout
         registers = _number(r"REG:(\d+)", report)
         spilled = _spill_stores(binary) if _number(r"STACK:(\d+)", report) else 0
     else:

@@ -33,7 +33,7 @@ class Binary:
 
     @cached_property
     def assembly(self) -> str:
-        return self.file("ptx" if self.nvidia else "amdgcn").read_text()
+        return self.file("ptx" if self.nvidia else "amdgcn").read_text("utf-8", "replace")
 
 
 @dataclass(frozen=True)
