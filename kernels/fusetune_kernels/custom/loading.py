@@ -36,7 +36,7 @@ def from_file(path: str, attribute: str) -> Kernel:
     """The kernel called `attribute` in a Python file. With no attribute, the file must hold exactly one."""
     file = Path(path).expanduser()
     try:
-        file.read_bytes()
+        file.open().close()
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
     file = file.resolve()

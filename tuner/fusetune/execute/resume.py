@@ -33,7 +33,7 @@ def backlog(
 ) -> Backlog:
     rows = _stored(jobs, bench, store)
     counts = tallies(store, [row.id for row in rows.values()])
-    result, places, hopeless = Backlog(), {}, []
+    result, places, hopeless = Backlog(), dict[Job, tuple[int, float]](), list[Job]()
     for job in jobs:
         row = rows.get(job)
         tally = counts.get(row.id, Tally()) if row else Tally()

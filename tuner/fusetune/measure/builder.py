@@ -5,7 +5,7 @@ from functools import cache
 import torch
 
 from fusetune.measure import standin
-from fusetune.measure.binaries import Usage, usage
+from fusetune.measure.binaries import joint_usage
 from fusetune.measure.child import Progress
 from fusetune.measure.failures import classify
 from fusetune.measure.orders import UNKNOWN, Compiled, Piece
@@ -42,8 +42,7 @@ class Builder:
                 return Compiled("out_of_resources", f"its grid {launched.grid} is past the limit of {_MAX_GRID}")
         if not inspect:
             return Compiled("ok")
-        each = [usage(launched.binary) for launched in driver.launched]
-        return Compiled("ok", "", *Usage(*map(max, zip(*each, strict=True))))
+        return Compiled("ok", "", *joint_usage([launched.binary for launched in driver.launched]))
 
     def probe(self, arch: str) -> None:
         from fusetune.measure.probe import launch_probe

@@ -117,7 +117,8 @@ def look_up(catalog: Catalog, study: Study) -> Answer:
     entry = lender_for(study, Table(build_entries(group, near=p), bans))
     if entry is None:
         return Answer("default", None, None)
-    return Answer("exact" if entry.problem == p else "nearest", entry, distance_to(p, entry.problem))
+    distance = distance_to(p, entry.problem)
+    return Answer("nearest" if distance else "exact", entry, distance)
 
 
 def _candidate(
