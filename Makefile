@@ -24,7 +24,7 @@ test-full: $(VENV)/.installed-test
 # Triton 3.6's interpreter needs a NumPy older than 2.4.
 test-oldest-triton: $(VENV)/.installed-test
 	test -d $(VENV)/oldest/triton || $(BIN)/pip install --quiet --no-deps --target $(VENV)/oldest triton==3.6.0 "numpy<2.4"
-	PYTHONPATH=$(abspath $(VENV))/oldest $(BIN)/pytest $(or $(ARGS),$(LAUNCH_TESTS) tests/kernels/test_compiled.py -k 'not sm_80 and not sm_100 and not gfx942')
+	PYTHONPATH=$(abspath $(VENV))/oldest $(BIN)/pytest $(or $(ARGS),$(LAUNCH_TESTS) tests/kernels/backends/test_compiled.py -k 'not sm_80 and not sm_100 and not gfx942')
 
 lint: $(VENV)/.installed-test
 	$(BIN)/ruff check .

@@ -80,7 +80,9 @@ def run_alone(report: Report, name: str, step: Step, deadline: float) -> None:
     try:
         (outcome,) = finish([step], deadline)
     finally:
-        text = f"\n## Doctor\n{step.excerpt('.log', 60)}" if name == "doctor" else step.log.read_text("utf-8", "replace")
+        text = (
+            f"\n## Doctor\n{step.excerpt('.log', 60)}" if name == "doctor" else step.log.read_text("utf-8", "replace")
+        )
         report.add(
             name, outcome, text if outcome == PASSED else f"{text}\n{name}: {outcome}\n{step.excerpt('.err', 25)}"
         )
@@ -90,7 +92,9 @@ def tally(parts: Mapping[Step, str]) -> tuple[str, str]:
     """The tests' outcome, and their failures. Running out of time is no failure, but is counted."""
     counts, failures = Counter[str](), ""
     for step, outcome in parts.items():
-        lines = [line.split(" ", 1) for line in step.log.with_suffix(".tests").read_text("utf-8", "replace").splitlines()]
+        lines = [
+            line.split(" ", 1) for line in step.log.with_suffix(".tests").read_text("utf-8", "replace").splitlines()
+        ]
         counts.update(word for word, _ in lines)
         failed = [name for word, name in lines if word == "failed"]
         if failed or outcome.startswith("FAILED"):

@@ -14,7 +14,7 @@ from timing import DEVICE, Function, Times, heading, interleave, row
 
 import fusetune_kernels as fk
 from fusetune_core.table import Table
-from fusetune_core.words import TORCH, Problem
+from fusetune_core.types import TORCH, Problem
 from fusetune_kernels.runtime import tables
 from fusetune_kernels.runtime.devices import describe_device
 

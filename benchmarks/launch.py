@@ -22,7 +22,7 @@ from timing import DEVICE, heading, row
 
 import fusetune_kernels as fk
 from fusetune.measure.targets import TARGETS
-from fusetune_kernels.rope import gpu
+from fusetune_kernels.ops.rope.triton.kernel import _rope
 from fusetune_kernels.runtime.dispatch import force
 
 TARGET = 3.0  # µs above a bare launch
@@ -57,7 +57,7 @@ def first_launch(kernel: Any, call: Call) -> tuple[tuple[Any, ...], dict[str, An
 
 def contenders() -> dict[str, Call]:
     t, freqs = torch.randn(1, 1, 32, 128, device=DEVICE).bfloat16(), torch.randn(1, 1, 1, 128, device=DEVICE)
-    learned, kernel = t.clone().requires_grad_(), gpu._rope
+    learned, kernel = t.clone().requires_grad_(), _rope
     (_, out, *rest), options = first_launch(kernel, lambda: fk.fused_apply_rotary_pos_emb(t, freqs))
     grid, warps = options.pop("grid"), options.pop("num_warps")
     del options["warmup"]

@@ -18,7 +18,7 @@ from fusetune.execute.outcomes import DEFAULT_TRIALS
 from fusetune.measure import Bench
 from fusetune.store import Batch, Findings, open_store
 from fusetune_core.records import Round, Run, Trial
-from fusetune_core.words import Config
+from fusetune_core.types import Config
 from fusetune_kernels.registry import find_kernel
 
 KERNEL = """

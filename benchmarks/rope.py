@@ -14,8 +14,8 @@ from sweeping import options
 from timing import DEVICE, compiled, heading, peak_bytes, row
 
 import fusetune_kernels as fk
-from fusetune_kernels.rope import api
-from fusetune_kernels.rope.tuning import KERNEL
+from fusetune_kernels.ops.rope.description import KERNEL
+from fusetune_kernels.runtime.shortcuts import Shortcut
 
 # dtype, seq, batch, heads, head dim, rotary fraction, input transpose, output transpose, variant, dense gradient
 MATRIX = [
@@ -85,11 +85,12 @@ def case(settings: tuple[Any, ...], backward: bool) -> Case:
 
 def choice_seconds() -> float:
     """Finding the launch for a call that repeats an earlier one."""
-    t, table, sin, _, _, form = KERNEL.make_inputs(KERNEL.problem({"seq_len": 1}), DEVICE)
-    api.apply(t, table, sin, None, None, form)
-    find = api._shortcuts.find
-    assert find(form, t, table, sin)
-    return sorted(timeit.repeat(lambda: find(form, t, table, sin), number=5000))[2] / 5000
+    args = KERNEL.make_inputs(KERNEL.problem({"seq_len": 1}), DEVICE)
+    shortcut = Shortcut(KERNEL, route=None)
+    with fk.trace() as calls:
+        KERNEL(*args)
+    shortcut.remember(args, lambda *args: None, calls[0])
+    return sorted(timeit.repeat(lambda: shortcut.call(KERNEL, args), number=5000))[2] / 5000
 
 
 def main() -> None:

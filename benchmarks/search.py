@@ -24,7 +24,7 @@ from fusetune.search import Prior, Search
 from fusetune.search.recording import Recording, read_recording
 from fusetune.search.replay import scores, search_times
 from fusetune_core.space import Space
-from fusetune_core.words import Config
+from fusetune_core.types import Config
 
 Recordings = Mapping[str, Recording]
 Searcher = Callable[[str, int, int], Times]  # a file's name, trials and a seed

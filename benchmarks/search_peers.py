@@ -12,7 +12,7 @@ import numpy as np
 
 from fusetune.search.recording import Recording
 from fusetune_core.listed import Listed
-from fusetune_core.words import Config
+from fusetune_core.types import Config
 
 Times = Sequence[Any]  # seconds, or None for a failure
 Places = tuple[int, ...]

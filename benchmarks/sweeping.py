@@ -14,7 +14,7 @@ from fusetune.measure import heap
 from fusetune.select import build_table
 from fusetune.store import open_store
 from fusetune_core.table import Table
-from fusetune_core.words import Problem
+from fusetune_core.types import Problem
 from fusetune_kernels.runtime.devices import describe_device
 
 

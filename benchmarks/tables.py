@@ -16,7 +16,7 @@ from pathlib import Path
 
 from fusetune_core.lookup import Index
 from fusetune_core.table import Entry, Table
-from fusetune_core.words import Config, Device, Environment, Problem
+from fusetune_core.types import Config, Device, Environment, Problem
 
 DEVICE = Device("cuda", "NVIDIA H100 80GB HBM3", "sm_90", 132)
 LOAD = """

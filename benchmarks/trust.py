@@ -28,7 +28,7 @@ from fusetune.select import Standings, build_table
 from fusetune.store import open_store
 from fusetune_core.lookup import Index
 from fusetune_core.table import Table
-from fusetune_core.words import Config, Problem
+from fusetune_core.types import Config, Problem
 from fusetune_kernels.registry import find_kernel
 
 CONFIGS = 20

@@ -7,7 +7,7 @@ from typing import Any
 
 import jinja2
 
-from fusetune_core.words import spell
+from fusetune_core.types import spell
 from fusetune_dashboards import units
 from fusetune_dashboards.assets import asset
 

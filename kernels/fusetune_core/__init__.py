@@ -1,1 +1,5 @@
-"""The words that every part of fusetune shares, the table format and lookup. Standard library only."""
+"""The types that every part of fusetune shares, the table format and lookup. Standard library only."""
+
+from fusetune_core import moved
+
+moved.install()

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal, Self
 
 from fusetune_core.errors import InputError, unknown
-from fusetune_core.words import PASSES, Scalar, spell
+from fusetune_core.types import PASSES, Scalar, spell
 
 _DTYPES = {
     "fp32": ("float32", "float", "f32"),

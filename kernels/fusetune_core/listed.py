@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from fusetune_core.space import Space
-from fusetune_core.words import Params, Scalar
+from fusetune_core.types import Params, Scalar
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from operator import add
 from typing import Any
 
 from fusetune_core.table import Ban, Entry, Table
-from fusetune_core.words import Config, Device, Problem
+from fusetune_core.types import Config, Device, Problem
 
 MAX_DISTANCE = 4.0  # doublings, summed over the sizes
 

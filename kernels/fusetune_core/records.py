@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from fusetune_core.axes import Axis
-from fusetune_core.words import Config, Device, Environment, Problem, Scalar
+from fusetune_core.types import Config, Device, Environment, Problem, Scalar
 
 STATUSES = ("ok", "wrong", "unrepeatable", "compile_error", "out_of_resources", "timeout", "crash")
 NOISY = "noisy"  # the note, holding the cause, on a trial that was timed without its cores

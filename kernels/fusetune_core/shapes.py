@@ -10,7 +10,7 @@ from dataclasses import replace
 from fusetune_core.axes import PASS, dtype_name
 from fusetune_core.errors import FusetuneWarning, InputError
 from fusetune_core.jsonstream import MAX_VALUE, json_text
-from fusetune_core.words import Problem
+from fusetune_core.types import Problem
 
 FORMAT = 1
 MAX_BYTES = 512 * 2**20

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from fusetune_core.words import Params, Scalar
+from fusetune_core.types import Params, Scalar
 
 
 @dataclass(frozen=True)

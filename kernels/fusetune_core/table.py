@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from fusetune_core.errors import TableError
 from fusetune_core.files import write_atomically
-from fusetune_core.words import Config, Device, Environment, Problem, canonical, spell
+from fusetune_core.types import Config, Device, Environment, Problem, canonical, spell
 
 FORMAT = 1
 MAX_BYTES = 256 * 2**20

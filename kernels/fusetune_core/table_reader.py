@@ -11,7 +11,7 @@ from typing import Any
 from fusetune_core.errors import TableError
 from fusetune_core.jsonstream import MAX_VALUE, JsonStream, TooLong, json_text
 from fusetune_core.table import FORMAT, Ban, Entry, Table, measured
-from fusetune_core.words import Config, Device, Environment, Problem
+from fusetune_core.types import Config, Device, Environment, Problem
 
 _MAX_FIELDS = 64
 _FIGURE = r"(null|\d[-+.e\d]*)"

@@ -2,14 +2,23 @@
 
 import importlib
 from importlib.metadata import entry_points
-from pathlib import Path
 
 from fusetune_core.errors import InputError, unknown
-from fusetune_kernels.custom import loading
-from fusetune_kernels.custom.decorator import DEFINED
-from fusetune_kernels.description import Kernel
+from fusetune_kernels.backends.folders import OPS
+from fusetune_kernels.external import loading
+from fusetune_kernels.kernel import Kernel
+from fusetune_kernels.runtime.generic_operator import kernels
 
-BUILT_IN = tuple(sorted(path.parent.name for path in Path(__file__).parent.glob("*/tuning.py")))
+
+def _built_in() -> dict[str, Kernel]:
+    """Every kernel in an operation's `description.py`."""
+    folders = (path.parent.name for path in OPS.glob("*/description.py"))
+    modules = (importlib.import_module(f"fusetune_kernels.ops.{folder}.description") for folder in folders)
+    return {each.name: each for module in modules for each in vars(module).values() if isinstance(each, Kernel)}
+
+
+_KERNELS = _built_in()
+BUILT_IN = tuple(sorted(_KERNELS))
 GROUP = "fusetune.kernels"
 
 
@@ -22,8 +31,7 @@ def find_kernel(reference: str) -> Kernel:
     """The kernel that a user means by a name or by `path/to/file.py:name`. Workers find theirs by the same text."""
     reference = reference.strip()
     if (name := _plain(reference)) in BUILT_IN:
-        kernel: Kernel = importlib.import_module(f"fusetune_kernels.{name}.tuning").KERNEL
-        return kernel
+        return _KERNELS[name]
     kernel = _users(reference)
     if _plain(kernel.name) in BUILT_IN:
         raise InputError(f"{reference} is named {kernel.name!r}, like a built-in kernel: give it another `name`")
@@ -39,8 +47,9 @@ def _users(reference: str) -> Kernel:
     for point in entry_points(group=GROUP):
         if _plain(point.name) == _plain(reference):
             return loading.from_entry_point(point)
-    if reference in DEFINED:
-        return DEFINED[reference]
+    for kernel in reversed(list(kernels.values())):  # so that `fk.warmup` finds the kernels that a job has defined
+        if kernel.name == reference and type(kernel) is Kernel:
+            return kernel
     raise unknown("kernel", reference, kernel_names())
 
 

@@ -16,7 +16,7 @@ from fusetune_core.jsonstream import MAX_VALUE
 from fusetune_core.lookup import MAX_DISTANCE, Index, distance, distance_to
 from fusetune_core.shapes import read_shapes, shape_line
 from fusetune_core.table import Ban, Entry, Table
-from fusetune_core.words import Config, Device, Environment, Problem, canonical
+from fusetune_core.types import Config, Device, Environment, Problem, canonical
 
 SAVED = Path(__file__).parent / "saved"
 DEVICE = Device("cuda", "Card", "sm_90", 132)

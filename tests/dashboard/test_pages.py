@@ -13,7 +13,7 @@ from fusetune.select import publish
 from fusetune.store import study_id
 from fusetune_core.axes import Axis
 from fusetune_core.table import Table
-from fusetune_core.words import Problem
+from fusetune_core.types import Problem
 from support import history
 from support.team import MARKUP, fill_markup, fill_team, fill_times
 

@@ -12,7 +12,7 @@ from fusetune.execute.recheck import judge
 from fusetune.store import open_store
 from fusetune_core.records import Round, Run, Study, Trial
 from fusetune_core.table import Entry
-from fusetune_core.words import Config, Device, Environment, Problem
+from fusetune_core.types import Config, Device, Environment, Problem
 
 A, B, C, D, E = (Config.of("own", {"step": step}) for step in range(5))
 DEVICE, ENVIRONMENT = Device("cpu", "made up", "x", 1), Environment("source", "2", "")

@@ -17,7 +17,7 @@ from fusetune.store import open_store
 from fusetune_core.errors import FusetuneWarning
 from fusetune_core.records import NOISY, Round, Trial
 from fusetune_core.table import Entry, Table
-from fusetune_core.words import Config
+from fusetune_core.types import Config
 from support.sweeps import steps
 
 CAUSE = "the threads had to wait for a core"

@@ -14,7 +14,7 @@ from fusetune.plan import Job
 from fusetune.plan.grids import locate
 from fusetune.select import build_table
 from fusetune.store import Build, open_store
-from fusetune_core.words import Config
+from fusetune_core.types import Config
 from support.sweeps import steps
 
 TORCH = Config.of("torch")

@@ -11,30 +11,30 @@ from pathlib import Path
 import pytest
 
 import fusetune_kernels
-from fusetune_core.words import Device
+from fusetune_core.types import Device
 from fusetune_kernels.fingerprint import fingerprint, hash_bytes
 from fusetune_kernels.registry import find_kernel
 
 CPU = Device("cpu", "Chip", "x86_64-avx2", 2)
 BOTH = {"rope cpu", "rope cuda"}
 EDITS = [
-    ("rope/cpu.py", "def prepare(", "# why\ndef prepare(", set()),
-    ("rope/reference.py", "It defines the result", "It gives the result", set()),
-    ("rope/presets.py", "PRESETS", "_UNUSED = 1\nPRESETS", set()),
-    ("rope/spaces.py", '"stages": (1, 2, 3)', '"stages": (1, 2, 3, 4)', set()),
-    ("rope/cpu.py", "t.numel() == 0", "t.numel() < 1", {"rope cpu"}),
-    ("rope/gpu.py", "t.numel() == 0", "t.numel() < 1", {"rope cuda"}),
-    ("rope/spaces.py", "size >> 15", "size >> 16", {"rope cpu"}),
-    ("rope/spaces.py", "max(rotary_size(p), 2)", "max(rotary_size(p), 4)", {"rope cuda"}),
-    ("rope/geometry.py", "rot // 2", "rot >> 1", BOTH),
-    ("rope/native.py", "table.numel() > 0", "table.numel() >= 1", BOTH),
-    ("norms/cpu.py", "_AHEAD = 2048", "_AHEAD = 1024", {"rms_norm cpu"}),
+    ("ops/rope/numba/__init__.py", "def prepare(", "# why\ndef prepare(", set()),
+    ("ops/rope/reference.py", "It defines the result", "It gives the result", set()),
+    ("ops/rope/presets.py", "PRESETS", "_UNUSED = 1\nPRESETS", set()),
+    ("ops/rope/spaces.py", '"stages": (1, 2, 3)', '"stages": (1, 2, 3, 4)', set()),
+    ("ops/rope/numba/__init__.py", "t.numel() == 0", "t.numel() < 1", {"rope cpu"}),
+    ("ops/rope/triton/__init__.py", "t.numel() == 0", "t.numel() < 1", {"rope cuda"}),
+    ("ops/rope/spaces.py", "size >> 15", "size >> 16", {"rope cpu"}),
+    ("ops/rope/spaces.py", "max(rotary_size(p), 2)", "max(rotary_size(p), 4)", {"rope cuda"}),
+    ("ops/rope/arguments.py", "rot // 2", "rot >> 1", BOTH),
+    ("ops/rope/torch.py", "table.numel() > 0", "table.numel() >= 1", BOTH),
+    ("ops/norm/numba/__init__.py", "_AHEAD = 2048", "_AHEAD = 1024", {"rms_norm cpu"}),
     ("backends/pages.py", "HUGE_PAGE = 2 << 20", "HUGE_PAGE = 4 << 20", {"rope cpu", "rms_norm cpu"}),
-    ("backends/triton_launch.py", "2**31 - 1", "2**31 - 2", {"rope cuda", "rms_norm cuda"}),
+    ("backends/triton/launch.py", "2**31 - 1", "2**31 - 2", {"rope cuda", "rms_norm cuda"}),
 ]
 SCRIPT = """
 import dataclasses, json, pathlib, sys, fusetune_kernels
-from fusetune_core.words import Device
+from fusetune_core.types import Device
 from fusetune_kernels.registry import find_kernel
 
 def sources():

@@ -11,8 +11,8 @@ from fusetune.measure.failures import Failure
 from fusetune.measure.tensors import Copy, same_bits
 from fusetune.measure.watch import Allocations, GuardedAllocations
 from fusetune.measure.workload import Workload
-from fusetune_core.words import Config, Problem
-from fusetune_kernels.description import Implementation
+from fusetune_core.types import Config, Problem
+from fusetune_kernels.kernel import Implementation
 from fusetune_kernels.registry import BUILT_IN, find_kernel
 from fusetune_kernels.runtime.devices import DTYPES, describe_device
 from support import faulty

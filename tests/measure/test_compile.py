@@ -10,7 +10,7 @@ import torch
 
 from fusetune.measure.targets import TARGETS, find_target
 from fusetune.store import open_store
-from fusetune_core.words import Config
+from fusetune_core.types import Config
 from fusetune_kernels.registry import find_kernel
 from support import faulty, libcuda
 from support.cuda import StandInBench
@@ -63,7 +63,7 @@ def test_only_what_holds_on_a_real_card_is_stored(report, folder):
 
 LAUNCH = """
 import sys, torch, triton
-from fusetune_core.words import Config
+from fusetune_core.types import Config
 from fusetune_kernels.registry import find_kernel
 from support.libcuda import FakeCuda
 

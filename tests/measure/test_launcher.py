@@ -14,7 +14,7 @@ import torch
 
 import fusetune_kernels as fk
 from fusetune.measure.targets import TARGETS
-from fusetune_kernels.backends.triton_launch import TritonLaunch
+from fusetune_kernels.backends.triton.launch import TritonLaunch
 from fusetune_kernels.registry import BUILT_IN, find_kernel
 from fusetune_kernels.runtime.dispatch import force
 from support.libcuda import COMPILER, FakeCuda
@@ -101,7 +101,7 @@ def test_it_launches_on_the_tensors_device_and_goes_back(cuda, monkeypatch):
         yield
         cuda.device = before
 
-    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: cuda.device, raising=False)
+    monkeypatch.setattr("fusetune_kernels.backends.triton.launch.current_gpu", lambda: cuda.device)
     monkeypatch.setattr(torch.cuda, "device", switched)
     cuda.streams, x, functions = {0: 100, 1: 101}, torch.zeros(8), set()
     for index in (1, 0):

@@ -13,7 +13,7 @@ import pytest
 
 from fusetune.measure import Bench, OutOfTime, ProblemError, host
 from fusetune_core.errors import FusetuneError, InputError
-from fusetune_core.words import TORCH, Config
+from fusetune_core.types import TORCH, Config
 from support import faulty
 from support.faulty import config, ref
 
@@ -204,7 +204,7 @@ def test_nothing_is_left_when_the_parent_is_killed(tmp_path):
     script.write_text(
         "import sys\n"
         "from fusetune.measure import Bench\n"
-        "from fusetune_core.words import Config, Problem\n"
+        "from fusetune_core.types import Config, Problem\n"
         "assert 'torch' not in sys.modules\n"
         "with Bench('cpu') as bench:\n"
         "    problem = Problem.of('double', 'forward', 'fp32', {'size': 64})\n"

@@ -14,7 +14,7 @@ from fusetune.plan.request import make_plan
 from fusetune_core.axes import Axis
 from fusetune_core.errors import InputError
 from fusetune_core.lookup import MAX_DISTANCE, distance
-from fusetune_core.words import Problem
+from fusetune_core.types import Problem
 
 ROPE = locate("rope")
 

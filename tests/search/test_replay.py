@@ -9,7 +9,7 @@ import pytest
 from fusetune.cli import main
 from fusetune.search import recording
 from fusetune.search.recording import read_recording
-from fusetune_core.words import Config
+from fusetune_core.types import Config
 
 CLEAN = (
     "tile,order,copy,status,time_ms\n1,rows,false,failed,\n2,rows,false,ok,4\n2,rows,true,ok,2.5\n4,columns,true,ok,2\n"

@@ -13,7 +13,7 @@ from fusetune.search.surrogate import SPREAD, Surrogate, similarity
 from fusetune_core.errors import InputError
 from fusetune_core.listed import Listed
 from fusetune_core.space import Space
-from fusetune_core.words import Config
+from fusetune_core.types import Config
 
 SMALL = {
     "tiled": Space(

@@ -8,7 +8,7 @@ import json
 from fusetune.cli.problems import FIGURES, print_problems
 from fusetune.cli.sweep_view import show_report
 from fusetune.execute.outcomes import Outcome, Report
-from fusetune_core.words import Problem
+from fusetune_core.types import Problem
 from support.team import fill_noisy
 
 

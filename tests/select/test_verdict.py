@@ -3,7 +3,7 @@ import pytest
 
 from fusetune.select import Standings, judge
 from fusetune_core.records import Round, Trial
-from fusetune_core.words import Config
+from fusetune_core.types import Config
 from support.history import CONFIGS, DEFAULT, TORCH, config, make_round, make_run, make_trial
 
 RUN, A, B = make_run(), config(64), config(128)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 import fusetune_kernels as fk
 from fusetune_core.errors import FusetuneWarning, InputError, TableError
 from fusetune_core.table import Ban, Table
-from fusetune_core.words import Config
+from fusetune_core.types import Config
 from fusetune_kernels.runtime import fetch, tables
 from support.ranks import on_ranks
 

@@ -8,7 +8,7 @@ from fusetune.select import build_table, decide
 from fusetune.store import Added, Batch, Build, Filter, Findings, NotFound, Page, study_id
 from fusetune_core.errors import InputError
 from fusetune_core.records import Round, Trial
-from fusetune_core.words import Config, Problem
+from fusetune_core.types import Config, Problem
 from support import history
 from support.history import DEFAULT, EPOCH, TORCH, config, make_round, make_run, make_study, make_trial
 

@@ -14,8 +14,8 @@ import torch
 
 from fusetune_core.axes import Axis
 from fusetune_core.space import Space
-from fusetune_core.words import TORCH, Config
-from fusetune_kernels.description import Implementation, Kernel
+from fusetune_core.types import TORCH, Config
+from fusetune_kernels.kernel import Implementation, Kernel
 
 _calls = itertools.count()
 seen = []  # the address of each input that `record` was given

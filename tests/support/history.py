@@ -9,7 +9,7 @@ import uuid
 from fusetune.store import Batch, Findings, Progress
 from fusetune_core.axes import DTYPE, PASS, Axis
 from fusetune_core.records import Round, Run, Study, Trial
-from fusetune_core.words import Config, Device, Environment, Problem
+from fusetune_core.types import Config, Device, Environment, Problem
 
 DEVICE = Device("cuda", "Made-up GPU", "sm_90", 132)
 OTHER_DEVICE = Device("cpu", "Made-up CPU", "x86_64", 8)

@@ -2,7 +2,7 @@
 
 import torch
 
-from fusetune_core.words import Config
+from fusetune_core.types import Config
 from fusetune_kernels.runtime.devices import describe_device
 from fusetune_kernels.runtime.dispatch import force
 from support.targets import DEVICES

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fusetune.measure.targets import TARGETS
-from fusetune_core.words import Config
+from fusetune_core.types import Config
 from fusetune_kernels.registry import find_kernel
 
 DEVICES = {arch: TARGETS[arch].device for arch in ("sm_80", "sm_90", "sm_100", "gfx942")}

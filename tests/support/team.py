@@ -6,7 +6,7 @@ from dataclasses import replace
 from fusetune.select import publish
 from fusetune_core.axes import Axis
 from fusetune_core.records import NOISY, Study
-from fusetune_core.words import Config, Device, Environment, Problem
+from fusetune_core.types import Config, Device, Environment, Problem
 from support import history
 
 MARKUP = '<a href="/runs">x</a></script><b id="injected">&amp; %{x} {{7*7}} \'"'

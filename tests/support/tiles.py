@@ -8,7 +8,7 @@ import triton.language as tl
 
 from fusetune_core.axes import Axis
 from fusetune_core.space import Space
-from fusetune_kernels.description import Implementation, Kernel
+from fusetune_kernels.kernel import Implementation, Kernel
 
 MODES = ("wide", "narrow", "cosine", "spills", "too_much_shared", "tall_grid", "bad_code", "needs_values")
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from plotly.colors import diverging, sequential
 
-from fusetune_core.words import Scalar, spell
+from fusetune_core.types import Scalar, spell
 from fusetune_dashboards import units
 from fusetune_dashboards.figures import style
 from fusetune_dashboards.figures.style import Figure, hover, plain

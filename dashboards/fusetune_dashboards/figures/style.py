@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from fusetune_core.words import spell
+from fusetune_core.types import spell
 
 Figure = dict[str, Any]
 

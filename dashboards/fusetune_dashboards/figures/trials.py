@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from fusetune_core.words import Config, Scalar, spell
+from fusetune_core.types import Config, Scalar, spell
 from fusetune_dashboards import units
 from fusetune_dashboards.figures import style
 from fusetune_dashboards.figures.style import Figure, hover, plain

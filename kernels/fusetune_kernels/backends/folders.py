@@ -1,36 +1,33 @@
-"""What follows from every built-in kernel's folder having the same files."""
+"""What follows from every built-in operation's folder having the same files."""
 
 import importlib
-from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from fusetune_core.words import TORCH
-from fusetune_kernels.description import Implementation, Launch
+from fusetune_core.types import TORCH
+from fusetune_kernels.kernel import Implementation, Launch
 
-BACKENDS = Path(__file__).parent
-
-
-def implementations(folder: str, spaces: ModuleType, **native: Any) -> tuple[Implementation, ...]:
-    """The folder's `gpu`, `cpu` and `native` modules. `native` gives the last a space and a default, if it has any."""
-
-    def lazily(module: str) -> Launch:  # a job imports only its own device's compiler
-        return lambda *args: importlib.import_module(f"fusetune_kernels.{folder}.{module}").prepare(*args)
-
-    gpu, cpu, own = (_files([folder], pattern) for pattern in ("gpu*.py", "cpu*.py", "native*.py"))
-    return (
-        Implementation("triton", lazily("gpu"), spaces.gpu_space, spaces.gpu_default, ("cuda",), "triton", gpu),
-        Implementation("numba", lazily("cpu"), spaces.cpu_space, spaces.cpu_default, ("cpu",), "numba", cpu),
-        Implementation(TORCH, lazily("native"), sources=own, **native),
-    )
+OPS = Path(__file__).parents[1] / "ops"
 
 
-def sources(*folders: str) -> tuple[Path, ...]:
-    """The files that all of a kernel's implementations share."""
-    return *_files(folders, "geometry.py"), *_files(folders, "reference.py")
+def implementations(folder: str, spaces: ModuleType, **for_torch: Any) -> tuple[Implementation, ...]:
+    """The folder's `triton`, `numba` and `torch`. `for_torch` gives the last a space and a default, if it has any."""
+
+    def lazily(name: str) -> Launch:  # a job imports only its own device's compiler
+        return lambda *args: importlib.import_module(f"fusetune_kernels.ops.{folder}.{name}").prepare(*args)
+
+    def files(name: str) -> tuple[Path, ...]:
+        return *(OPS / folder).glob(f"{name}.py"), *sorted((OPS / folder).glob(f"{name}/*.py"))
+
+    def compiled(name: str, device: str) -> Implementation:
+        space, default = getattr(spaces, f"{name}_space"), getattr(spaces, f"{name}_default")
+        return Implementation(name, lazily(name), space, default, (device,), name, files(name))
+
+    own = Implementation(TORCH, lazily(TORCH), sources=files(TORCH), **for_torch)
+    return compiled("triton", "cuda"), compiled("numba", "cpu"), own
 
 
-def _files(folders: Iterable[str], pattern: str) -> tuple[Path, ...]:
-    folders = {*folders, *("norms" for folder in folders if folder.endswith("_norm"))}
-    return tuple(sorted(path for folder in folders for path in (BACKENDS.parent / folder).glob(pattern)))
+def sources(folder: str) -> tuple[Path, ...]:
+    """The files that all of an operation's implementations share."""
+    return OPS / folder / "arguments.py", OPS / folder / "reference.py"

@@ -7,11 +7,11 @@ from math import prod
 
 import torch
 
+from fusetune_kernels._torch_compat import dispatch_modes, empty_strided_cpu
+
 HUGE_PAGE = 2 << 20
 FRESH = 32 << 20  # glibc maps a block of this size afresh on every call
 _ADVICE = getattr(mmap, "MADV_HUGEPAGE", None)
-_quick_empty = getattr(torch._C._dynamo.guards, "_empty_strided_cpu", None)  # Inductor's, in under half the time
-_dispatch_modes = torch._C._len_torch_dispatch_stack
 
 if _ADVICE is not None:
     _madvise = ctypes.CDLL(None).madvise
@@ -40,9 +40,9 @@ def allocator(
     shape, strides = tuple(shape), tuple(strides)
 
     def empty() -> torch.Tensor:
-        if _dispatch_modes() or _quick_empty is None:  # the tuner watches allocations through a dispatch mode
+        if dispatch_modes():  # the tuner watches allocations through a dispatch mode
             return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
-        return _quick_empty(shape, strides, dtype)
+        return empty_strided_cpu(shape, strides, dtype)
 
     if not huge_pages or _ADVICE is None:
         return empty

@@ -6,10 +6,9 @@ from typing import Any, cast
 import torch
 
 from fusetune_core.errors import unknown
-from fusetune_kernels.layer_norm.api import FusedLayerNorm
+from fusetune_kernels.ops.norm.api import FusedLayerNorm, FusedRMSNorm
 from fusetune_kernels.patching import norms, rope
 from fusetune_kernels.patching.classes import Different, is_patched, patched_class
-from fusetune_kernels.rms_norm.api import FusedRMSNorm
 
 KERNELS = ("rms_norm", "layer_norm", "rope")
 

@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fusetune_kernels.layer_norm.api import fused_layer_norm
-from fusetune_kernels.norms import reference
-from fusetune_kernels.norms.geometry import ROUNDINGS, Form
+from fusetune_kernels.ops.norm import reference
+from fusetune_kernels.ops.norm.api import fused_layer_norm, rms_norm
+from fusetune_kernels.ops.norm.arguments import ROUNDINGS, Options
 from fusetune_kernels.patching.classes import Different, Module, agree
-from fusetune_kernels.rms_norm.api import rms_norm
 
 Tensor = torch.Tensor
 
@@ -90,8 +89,8 @@ def _survivors(module: Any, recipes: list[Recipe], dtype: torch.dtype, weight_dt
 
 def _expected(module: Any, recipe: Recipe, x: Tensor) -> Tensor:
     centered = recipe.kernel == "layer_norm"
-    form = Form(centered, tuple(module.weight.shape), getattr(module, recipe.eps), recipe.rounding, False)
-    return reference.forward(x, module.weight, getattr(module, "bias", None), reference.moments(x, form), form)
+    options = Options(centered, tuple(module.weight.shape), getattr(module, recipe.eps), recipe.rounding, False)
+    return reference.forward(x, module.weight, getattr(module, "bias", None), reference.moments(x, options), options)
 
 
 def _same(actual: Any, expected: Tensor, x: Tensor, scales: Tensor) -> bool:

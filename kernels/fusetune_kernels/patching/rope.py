@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fusetune_kernels.ops.rope import reference
+from fusetune_kernels.ops.rope.api import rotate_heads_first
+from fusetune_kernels.ops.rope.arguments import Options
 from fusetune_kernels.patching.classes import Different, Module, agree
-from fusetune_kernels.rope import reference
-from fusetune_kernels.rope.api import rotate_heads_first
-from fusetune_kernels.rope.geometry import Form
 
 Tensor = torch.Tensor
 
@@ -50,12 +50,15 @@ def recognise(module: Module) -> Recipe:
 
 
 def _same(function: Callable[..., Any], interleaved: bool, rot: int) -> bool:
-    generator, form = torch.Generator().manual_seed(0), Form("bhsd", "interleaved" if interleaved else "half", True)
+    generator, options = (
+        torch.Generator().manual_seed(0),
+        Options("bhsd", "interleaved" if interleaved else "half", True),
+    )
     for dtype, table_dtype, entries in _PROBES:
         shapes = (2, 6, 5, 16), (2, 3, 5, 16), (entries, 5, rot), (entries, 5, rot)
         q, k, cos, sin = (torch.randn(shape, generator=generator).to(table_dtype) for shape in shapes)
         q, k = q.to(dtype), k.to(dtype)
-        expected = [reference.rope(t.to(table_dtype), cos, sin, None, None, form) for t in (q, k)]
+        expected = [reference.rope(t.to(table_dtype), cos, sin, None, None, options) for t in (q, k)]
         try:
             if not all(agree(*pair) for pair in zip(function(q, k, cos, sin), expected, strict=True)):
                 return False

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import torch
 
-from fusetune_core.words import Device
+from fusetune_core.types import Device
+from fusetune_kernels._torch_compat import fp32_precision
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp64": torch.float64}
 FUSED_DTYPES = ("fp32", "bf16", "fp16")  # any other goes to PyTorch
@@ -27,7 +28,7 @@ def describe_device(device: torch.device) -> Device:
 
 def tf32_allowed() -> bool:
     """What `torch.set_float32_matmul_precision` and its newer per-backend spelling both set."""
-    return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
+    return fp32_precision() == "tf32"
 
 
 @cache

@@ -1,77 +1,106 @@
-"""Chooses a config for a call, and remembers the prepared launch for the next call that looks the same."""
+"""Chooses a config for a call on plain tensors, and keeps the prepared launch for the next call that looks the same."""
+
+from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from fusetune_core.errors import InputError
 from fusetune_core.lookup import distance_to
-from fusetune_core.words import Config, Device, Problem
-from fusetune_kernels.description import Kernel, Launch
+from fusetune_core.types import Config, Device, Problem
+from fusetune_kernels._torch_compat import autocasting, deterministic
 from fusetune_kernels.runtime import tables
 from fusetune_kernels.runtime.devices import describe_device
-from fusetune_kernels.runtime.notices import warn_once
-from fusetune_kernels.runtime.observe import Call, observers, report
+from fusetune_kernels.runtime.safeguards import safeguards
+from fusetune_kernels.runtime.tensors import tensors_among
+from fusetune_kernels.runtime.tracing import Call, observers, report
+from fusetune_kernels.runtime.warnings import warn_once
 
-MAX_REMEMBERED = 8192  # launches for each dispatcher
+if TYPE_CHECKING:
+    from fusetune_kernels.kernel import Kernel, Launch
 
-_threads = torch.get_num_threads
-_deterministic = torch._C._get_deterministic_algorithms
+MAX_REMEMBERED = 32768  # launches
+
+
+class Prepared(NamedTuple):
+    launch: Launch
+    call: Call
+
+
+prepared: dict[Hashable, Prepared] = {}
 _forced: Callable[[Kernel, Problem], Config] | None = None
 
 
-def layout_key(t: torch.Tensor | None) -> Hashable:
-    """All that a launch may assume about one argument. A device object is slow to make and to hash."""
-    return None if t is None else (t.shape, t.stride(), t.dtype, t.is_cpu or t.device)
+@tables.on_change.append
+def _forget() -> None:
+    global prepared
+    prepared = {}  # a new dict: a call that began under the old table stores its choice in the old one
 
 
-class Dispatcher:
-    """Runs one kernel's calls: `dispatcher(key, *args)`.
+def key_of(kernel: Kernel, args: tuple[Any, ...]) -> Hashable:
+    """All that a launch may assume. A device object is slow to make and to hash."""
+    hooks, key = kernel.hooks, [kernel, torch.get_num_threads(), deterministic(), autocasting()]
+    for at, arg in enumerate(args):
+        if arg is None or at in hooks.varying:
+            key.append(None)
+        elif isinstance(arg, torch.Tensor):
+            key.append((arg.shape, arg.stride(), arg.dtype, arg.is_cpu or arg.device))
+        else:
+            key.append((type(arg), arg if kernel.built_in else _constant(kernel, arg)))
+    return *key, hooks.settings and hooks.settings()
 
-    `describe(key, *args)` validates the arguments and returns their Problem. It runs only for a key not met before, so
-    the key must hold everything that it and `Implementation.prepare` read.
+
+def _constant(kernel: Kernel, value: Any) -> Any:
+    """Refuses a value that could change, or hold a tensor, unseen."""
+    if isinstance(value, torch.Tensor) or not isinstance(value, Hashable):
+        raise InputError(
+            f"{kernel.name} takes each tensor as an argument of its own, and otherwise only values that cannot change, "
+            f"such as numbers, text and tuples of them. It was given a {type(value).__name__}"
+        )
+    for each in value if isinstance(value, tuple) else getattr(value, "__dataclass_fields__", ()):
+        _constant(kernel, each if isinstance(value, tuple) else getattr(value, each))
+    return value
+
+
+def run(kernel: Kernel, key: Hashable, args: tuple[Any, ...], safeguarded: bool = True) -> Any:
+    """Launches the kernel. Validation, lookup and compilation happen only for a key that has not been met.
+
+    A decorated kernel is not `safeguarded`: its launch is the user's own code, on arguments of any kind.
     """
-
-    def __init__(self, kernel: Kernel, describe: Callable[..., Problem]) -> None:
-        self._kernel, self._describe = kernel, describe
-        self._launches: dict[Hashable, tuple[Launch, Call]] = {}
-        tables.on_change.append(self._forget)
-
-    def _forget(self) -> None:
-        self._launches = {}  # a new dict: a call that began under the old table stores its choice in the old one
-
-    def __call__(self, key: Hashable, *args: Any) -> Any:
-        known = self._launches.get((key, _threads(), _deterministic()))
-        if known is None:
-            return self._first(key, args)
+    launches = prepared
+    if known := launches.get(key):
         if observers:
-            report(known[1])
-        return known[0](*args)
+            report(known.call)
+        return known.launch(*args)
+    problem = kernel.problem_for(*args)
+    calls = choices(kernel, problem, describe_device(tensors_among(args)[0].device))
+    guarded = safeguards(kernel, args) if safeguarded else lambda launch: launch
 
-    def prepared(self, key: Hashable) -> tuple[Launch, Call] | None:
-        return self._launches.get((key, _threads(), _deterministic()))
-
-    def _first(self, key: Hashable, args: tuple[Any, ...]) -> Any:
-        launches = self._launches
-        problem = self._describe(key, *args)
-        device = describe_device(next(arg for arg in args if isinstance(arg, torch.Tensor)).device)
-        launch, call, result = launch_first(self._kernel, choices(self._kernel, problem, device), args)
+    def first(*args: Any) -> Any:
+        launch, call, result = launch_first(kernel, calls, args)
         if len(launches) >= MAX_REMEMBERED:
             launches.clear()
-        launches[key, _threads(), _deterministic()] = launch, call
+        launches[key] = Prepared(guarded(launch), call)
         report(call)
         return result
+
+    return guarded(first)(*args)
 
 
 def launch_first(kernel: Kernel, calls: list[Call], args: tuple[Any, ...]) -> tuple[Launch, Call, Any]:
     """Runs the first of `calls` that compiles and launches, and returns it with its result."""
     call, *fallbacks = calls
+    originals = [(t, t.detach().clone()) for t in kernel.updated(*args)] if fallbacks else []
     while True:
         try:
             launch = kernel.prepare(call.problem, call.config, *args)
             return launch, call, launch(*args)
         except Exception as error:
+            for t, original in originals:  # a launch may fail halfway through an update
+                t.detach().copy_(original)
             if not fallbacks or (isinstance(error, torch.OutOfMemoryError) and call.source == "default"):
                 raise
             failure = f"{call.config} failed on {call.problem}, so {fallbacks[0].config} runs instead"
@@ -83,13 +112,13 @@ def choices(kernel: Kernel, problem: Problem, device: Device) -> list[Call]:
     """The config for a problem, followed by those to fall back on if it cannot compile or launch."""
     if _forced is not None:
         return [Call(problem, _forced(kernel, problem), "exact", device)]
-    defaults = [Call(problem, config, "default", device) for config in kernel.defaults(problem, device)]
+    defaults = [Call(problem, config, "default", device) for config in kernel.fallbacks(problem, device)]
     loaded = tables.loaded()
     if loaded is None:
         return defaults
     index = loaded.index(device)
     defaults.sort(key=lambda call: index.banned(problem, call.config))
-    entry = index.find(problem, lambda c: kernel.accepts(problem, device, c), repeatable_only=_deterministic())
+    entry = index.find(problem, lambda c: kernel.accepts(problem, device, c), repeatable_only=deterministic())
     if entry is None:
         return defaults
     if changes := kernel.changes_since(entry.environment, device):

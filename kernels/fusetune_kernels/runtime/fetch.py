@@ -18,7 +18,7 @@ from urllib.parse import urlsplit
 
 from fusetune_core.errors import InputError, TableError
 from fusetune_core.table import MAX_BYTES, Table
-from fusetune_kernels.runtime.notices import warn_once
+from fusetune_kernels.runtime.warnings import warn_once
 
 TIMEOUT_S = 10.0  # for the whole exchange, name lookup and redirects included
 

@@ -11,9 +11,9 @@ from collections import Counter
 
 from fusetune_core.files import is_database
 from fusetune_core.shapes import shape_line
-from fusetune_core.words import Problem
-from fusetune_kernels.runtime.notices import warn_once
-from fusetune_kernels.runtime.observe import Call, observers
+from fusetune_core.types import Problem
+from fusetune_kernels.runtime.tracing import Call, observers
+from fusetune_kernels.runtime.warnings import warn_once
 
 _INTERVAL = 1.0  # seconds between writes
 _SHARE = 64  # a count is written again once it has grown by 1/64, so a month-long job leaves a small file

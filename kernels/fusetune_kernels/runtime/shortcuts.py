@@ -1,82 +1,126 @@
-"""Recognises a call that repeats an earlier one, in a third of the time that routing it and building its key take.
+"""Recognises a call that repeats an earlier one, in a fraction of the time that routing it takes.
 
 The tensors are compared by the C++ guards that `torch.compile` uses: type, sizes, strides, dtype, device,
-`requires_grad`, and the dispatch keys in force, which show autocast, tracing, torch.func and inference mode.
+`requires_grad` and dispatch keys. The keys show lazy negation, autocast, tracing, torch.func and inference mode.
+
+A loop over the arguments would cost as much as a small kernel. So, as Triton does for its launches, the function that
+looks at them is written out for the signatures that a kernel has met. Its text holds only positions and our own names.
 """
 
+from __future__ import annotations
+
+import threading
 from collections.abc import Callable, Hashable
-from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.autograd import forward_ad
 
-from fusetune_kernels.backends.routes import PLAIN
-from fusetune_kernels.description import Launch
+from fusetune_kernels import _torch_compat as compat
 from fusetune_kernels.runtime import dispatch, tables
-from fusetune_kernels.runtime.observe import Call, observers, report
+from fusetune_kernels.runtime.tracing import Call, observers, report
 
+if TYPE_CHECKING:
+    from fusetune_kernels.kernel import Kernel, Launch
+
+Route = Callable[["Kernel", tuple[Any, ...]], Any]
+# For each argument: None, a constant's type, or a tensor's type with the position where that tensor first appears.
+Signature = tuple[Any, ...]
+
+MAX_KERNELS, MAX_SIGNATURES = 1024, 32
 _ALIKE = 8  # layouts and dtypes that are kept for one size
+_lock = threading.Lock()
 
-_guards: Any = getattr(torch._C._dynamo.guards, "TensorGuards", None)
-_compiling = torch.compiler.is_dynamo_compiling
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_threads = torch.get_num_threads
-_deterministic = torch._C._get_deterministic_algorithms
-_grad_enabled = torch.is_grad_enabled
+_FUNCTION = """
+def shortcut(kernel, args):
+    if dispatch_modes() or {dual_level} >= 0:
+        return route(kernel, args)
+    {blocks}
+    return route(kernel, args)
+"""
+_BLOCK = """
+    if len(args) == {count}:
+        {names}, = args
+        if {fits}:
+            try:
+                alike = met{block}[{key}]
+            except (KeyError, TypeError):
+                alike = ()
+            for matches, launch, call in alike:
+                if matches({tensors}):
+                    if observers:
+                        report(call)
+                    return launch({names})
+"""
+_NAMES = {
+    "dispatch_modes": compat.dispatch_modes,
+    "forward_ad": torch.autograd.forward_ad,
+    "threads": torch.get_num_threads,
+    "deterministic": compat.deterministic,
+    "grad_enabled": torch.is_grad_enabled,
+    "observers": observers,
+    "report": report,
+}
 
 
-class Known(NamedTuple):
-    launch: Launch
-    form: Any
-    call: Call
-    matches: Callable[..., bool]
-    given: Callable[[tuple[Any, ...]], tuple[Any, ...]]  # picks the arguments that are not None
+class Shortcut:
+    """One kernel's earlier calls. `call(kernel, args)` repeats one of them, or else hands over to `route`."""
+
+    def __init__(self, kernel: Kernel, route: Route) -> None:
+        self.call, self._varying = route, kernel.hooks.varying
+        self._scope: dict[str, Any] = {**_NAMES, "route": route, "settings": kernel.hooks.settings}
+        self._signatures: dict[Signature, tuple[Callable[..., Hashable], dict[Hashable, Any]]] = {}
+        self._blocks = ""
+
+    def remember(self, args: tuple[Any, ...], launch: Launch, call: Call) -> None:
+        first = {id(arg): at for at, arg in reversed(list(enumerate(args))) if isinstance(arg, torch.Tensor)}
+        signature = tuple(
+            None if arg is None else (type(arg), first[id(arg)]) if id(arg) in first else type(arg) for arg in args
+        )
+        with _lock:
+            if signature not in self._signatures:
+                if compat.TensorGuards is None or len(self._signatures) >= MAX_SIGNATURES:
+                    return
+                self._add(signature)
+        key_of, met = self._signatures[signature]
+        if len(met) >= dispatch.MAX_REMEMBERED:
+            met.clear()
+        key, tensors = key_of(*args), [args[at] for at in sorted(first.values())]
+        matches = compat.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        met[key] = ((matches, launch, call), *met.get(key, ())[: _ALIKE - 1])
+
+    def _add(self, signature: Signature) -> None:
+        block, fits, key = len(self._signatures), [], []
+        tensors: list[str] = []
+        for at, kind in enumerate(signature):
+            self._scope[f"type{block}_{at}"] = kind[0] if isinstance(kind, tuple) else kind
+            if kind is None:
+                fits.append(f"a{at} is None")
+            elif not isinstance(kind, tuple):
+                fits.append(f"type(a{at}) is type{block}_{at}")
+                key += [f"a{at}"] * (at not in self._varying)
+            elif kind[1] != at:  # the guards never match one tensor given twice
+                fits.append(f"a{at} is a{kind[1]}")
+            else:  # the guards check the types, but the key reads the first tensor before they run
+                fits.append(f"a{at} is not None" if tensors else f"type(a{at}) is type{block}_{at}")
+                tensors.append(f"a{at}")
+        key += [f"{tensors[0]}.numel()", "threads()", "deterministic()", "grad_enabled()"]
+        key += ["settings()"] * (self._scope["settings"] is not None)
+        names, key_text = ", ".join(f"a{at}" for at in range(len(signature))), ", ".join(key)
+        met = self._scope[f"met{block}"] = {}
+        self._signatures[signature] = eval(f"lambda {names}: ({key_text})", self._scope), met
+        texts = {"fits": " and ".join(fits), "tensors": ", ".join(tensors), "key": key_text, "names": names}
+        self._blocks += _BLOCK.format(count=len(signature), block=block, **texts)
+        exec(
+            compile(_FUNCTION.format(blocks=self._blocks, dual_level=compat.DUAL_LEVEL), "<fusetune shortcut>", "exec"),
+            self._scope,
+        )
+        self.call = self._scope["shortcut"]
 
 
-class Shortcuts:
-    """For a kernel whose first five arguments are tensors or None, and whose last is its form."""
+known: dict[Kernel, Shortcut] = {}
 
-    def __init__(self, dispatcher: dispatch.Dispatcher) -> None:
-        self._dispatcher = dispatcher
-        self._known: dict[Hashable, tuple[Known, ...]] = {}
-        tables.on_change.append(self._forget)
 
-    def _forget(self) -> None:
-        self._known = {}
-
-    def find(self, form: Hashable, a: Any, b: Any, c: Any, d: Any = None, e: Any = None) -> Known | None:
-        """What `run` launched for such a call, if it has met one. The caller must then launch it."""
-        if _compiling() or type(a) not in PLAIN or _dispatch_modes() or forward_ad._current_level >= 0:
-            return None
-        key = form, a.numel(), b is None, c is None, d is None, e is None, _threads(), _deterministic(), _grad_enabled()
-        for known in self._known.get(key, ()):
-            if known.matches(*known.given((a, b, c, d, e))):
-                if observers:
-                    report(known.call)
-                return known
-        return None
-
-    def run(self, key: Hashable, *args: Any, form: Hashable = None) -> Any:
-        """The dispatcher's call, remembered. It must be one that goes straight to the kernel, and `find` missed.
-
-        `form` is what `find` is given for such a call, if that holds more than the last argument.
-        """
-        table = self._known  # taken first: a call that began under an old table stores its choice in the old dict
-        result = self._dispatcher(key, *args)
-        if _guards is None or _dispatch_modes() or (prepared := self._dispatcher.prepared(key)) is None:
-            return result
-        places = [at for at in range(5) if args[at] is not None]
-        given: Any = itemgetter(*places) if len(places) > 1 else itemgetter(slice(1))
-        tensors = given(args)
-        if len(set(map(id, tensors))) == len(tensors):  # the guards never match one tensor given twice
-            matches = _guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-            absent, state = (each is None for each in args[1:5]), (_threads(), _deterministic(), _grad_enabled())
-            size = args[-1] if form is None else form, args[0].numel(), *absent, *state
-            if len(table) >= dispatch.MAX_REMEMBERED:
-                table.clear()
-            table[size] = (
-                Known(prepared[0], args[-1], prepared[1], matches, given),
-                *table.get(size, ())[: _ALIKE - 1],
-            )
-        return result
+@tables.on_change.append
+def _forget() -> None:
+    global known
+    known = {}  # a new dict: a call that began under the old table stores its choice in the old one

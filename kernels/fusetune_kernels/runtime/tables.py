@@ -8,8 +8,8 @@ from typing import Any
 from fusetune_core.errors import InputError, TableError
 from fusetune_core.lookup import Index
 from fusetune_core.table import Table
-from fusetune_core.words import Device
-from fusetune_kernels.runtime.notices import forget_warnings, warn_once
+from fusetune_core.types import Device
+from fusetune_kernels.runtime.warnings import forget_warnings, warn_once
 
 
 class Loaded:

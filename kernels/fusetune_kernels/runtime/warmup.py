@@ -8,11 +8,11 @@ import torch
 
 from fusetune_core.errors import InputError
 from fusetune_core.shapes import read_shapes
-from fusetune_core.words import Problem
+from fusetune_core.types import Problem
 from fusetune_kernels.registry import find_kernel
 from fusetune_kernels.runtime.devices import describe_device
 from fusetune_kernels.runtime.dispatch import choices, launch_first
-from fusetune_kernels.runtime.notices import warn_once
+from fusetune_kernels.runtime.warnings import warn_once
 
 _MANY = 16  # an axis with more values than this is a length, which no kernel takes as a constant
 

@@ -7,8 +7,8 @@ import torch
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from fusetune_core.errors import InputError
-from fusetune_kernels.attention.geometry import Form, Geometry, validate
 from fusetune_kernels.backends.layouts import dense_strides
+from fusetune_kernels.ops.attention.arguments import Options, Sizes, validate
 from fusetune_kernels.sharding.attention_rule import AxisMap, infer_forward, mesh_axes, shards
 
 Tensor = torch.Tensor
@@ -41,7 +41,7 @@ def _select(t: Tensor, wanted: list[int]) -> Tensor:
 
 
 def sharded_attention(
-    attend: Callable[..., tuple[Tensor, Tensor]], q: Any, k: Any, v: Any, q_ends: Any, k_ends: Any, form: Form
+    attend: Callable[..., tuple[Tensor, Tensor]], q: Any, k: Any, v: Any, q_ends: Any, k_ends: Any, options: Options
 ) -> tuple[Tensor, Tensor]:
     """`attend` takes the same arguments as plain tensors."""
     if not (isinstance(q, DTensor) and isinstance(k, DTensor) and isinstance(v, DTensor)):
@@ -51,7 +51,7 @@ def sharded_attention(
     if not mesh == k.device_mesh == v.device_mesh:
         raise InputError(f"q, k and v must be on one mesh, not {mesh}, {k.device_mesh} and {v.device_mesh}")
     validate(q, k, v, q_ends, k_ends)
-    g, given = Geometry.of(q, v), [_mapping(t) for t in (q, k, v)]
+    g, given = Sizes.of(q, v), [_mapping(t) for t in (q, k, v)]
     if q_ends is not None:  # the batch of 1 is not one of sequences
         given = [(-1, *mapping[1:]) for mapping in given]
         q_ends, k_ends = (ends.full_tensor() if isinstance(ends, DTensor) else ends for ends in (q_ends, k_ends))
@@ -73,5 +73,5 @@ def sharded_attention(
         first, _ = _own_heads(g.kv_heads, mesh_axes(rule.k[2]), mesh)
         wanted = [head // g.group - first for head in range(*_own_heads(g.heads, mesh_axes(rule.q[2]), mesh))]
         keys, values = _select(keys, wanted), _select(values, wanted)
-    out, lse = attend(queries, keys, values, q_ends, k_ends, form)
+    out, lse = attend(queries, keys, values, q_ends, k_ends, options)
     return whole(out, rule.out, g.out_shape), whole(lse, rule.lse, g.lse_shape)

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from fusetune_core.errors import InputError
-from fusetune_kernels.kronecker.api import two_factors
+from fusetune_kernels.ops.kronecker.api import two_factors
 
 _ALIGN = 16  # bytes, so that each part of the message can be viewed as any dtype
 

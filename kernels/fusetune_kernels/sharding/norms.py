@@ -9,23 +9,26 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.distributed._functional_collectives as collectives
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from fusetune_kernels.norms import reference
-from fusetune_kernels.norms.geometry import Form, contiguous_strides, working_dtype
+from fusetune_kernels._torch_compat import functional_collectives
+from fusetune_kernels.ops.norm import reference
+from fusetune_kernels.ops.norm.arguments import Options, contiguous_strides, validate, working_dtype
 from fusetune_kernels.sharding.pieces import distributed, in_chunks, joined, leader, placed, split_axis, summed_over
 
 Tensor = torch.Tensor
 
+collectives = functional_collectives()
 _all_gather = getattr(collectives, "all_gather_single", collectives.all_gather_tensor)  # renamed in torch 2.13
 
 
-def sharded_norm(local_norm: Callable[..., Any], x: Any, weight: Any, bias: Any, residual: Any, form: Form) -> Any:
-    """`local_norm` is the public function's own path for plain tensors."""
+def sharded_norm(local_norm: Callable[..., Any], *args: Any) -> tuple[Any, ...]:
+    """Takes the forward pass's arguments. `local_norm` takes them as plain tensors."""
+    validate(*args)
+    x, weight, bias, residual, _, _, options = args
     x = leader("x", x, weight=weight, bias=bias, residual=residual)
-    mesh, lead = x.device_mesh, x.dim() - len(form.shape)
+    mesh, lead = x.device_mesh, x.dim() - len(options.shape)
     placements, within = [], {}  # `within`: for a mesh axis, the axis of the weight that it splits
     for mesh_axis, placement in enumerate(x.placements):
         axis = split_axis(placement, x.dim())
@@ -37,13 +40,13 @@ def sharded_norm(local_norm: Callable[..., Any], x: Any, weight: Any, bias: Any,
     added = None if residual is None else placed(distributed(residual, mesh), placements).to_local()
     weight, bias = (None if each is None else _parameter(each, mesh, placements, within) for each in (weight, bias))
     if within:
-        total = local if added is None else local + added
-        out = _SplitRows.apply(total, weight, bias, form, mesh, tuple(within))
-        results: Any = out if added is None else (out, total.contiguous())
+        summed = local if added is None else local + added
+        out = _SplitRows.apply(summed, weight, bias, options, mesh, tuple(within))
+        total = None if added is None else summed.contiguous()
     else:
-        results = local_norm(local, weight, bias, added, form.shape, form.eps, form.rounding)
+        out, total, _ = local_norm(local, weight, bias, added, None, None, options)
     strides = contiguous_strides(x.shape)
-    return joined(results, x, strides) if added is None else tuple(joined(each, x, strides) for each in results)
+    return joined(out, x, strides), None if total is None else joined(total, x, strides), None
 
 
 def _parameter(given: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], within: dict[int, int]) -> Tensor:
@@ -72,11 +75,11 @@ class _Slice(torch.autograd.Function):
         return DTensor.from_local(grads[0], ctx.mesh, ctx.gradient, shape=shape, stride=stride), None, None
 
 
-def _whole_row_moments(x: Tensor, form: Form, mesh: DeviceMesh, mesh_axes: Sequence[int]) -> reference.Moments:
+def _whole_row_moments(x: Tensor, options: Options, mesh: DeviceMesh, mesh_axes: Sequence[int]) -> reference.Moments:
     """Merges each rank's count, mean and squared deviations, in rank order, so that all ranks get the same bits."""
-    wide, axes = x.to(working_dtype(x)), reference.normalized_axes(form)
+    wide, axes = x.to(working_dtype(x)), reference.normalized_axes(options)
     held, sums = math.prod(x.shape[axes[0] :]), wide.sum(axes, keepdim=True)
-    count, mean = torch.full_like(sums, held), sums / max(held, 1) if form.centered else torch.zeros_like(sums)
+    count, mean = torch.full_like(sums, held), sums / max(held, 1) if options.centered else torch.zeros_like(sums)
     spread = (wide - mean).square().sum(axes, keepdim=True)
     for mesh_axis in mesh_axes:
         gathered = _all_gather(torch.stack((count, mean, spread))[None], 0, (mesh, mesh_axis))
@@ -84,30 +87,32 @@ def _whole_row_moments(x: Tensor, form: Form, mesh: DeviceMesh, mesh_axes: Seque
         count = counts.sum(0)
         mean = means[0] + (counts * (means - means[0])).sum(0) / count.clamp(min=1)  # the first piece is the fullest
         spread = (spreads + counts * (means - mean) * (means - mean)).sum(0)
-    return mean if form.centered else None, torch.rsqrt(spread / count + form.eps)
+    return mean if options.centered else None, torch.rsqrt(spread / count + options.eps)
 
 
 class _SplitRows(torch.autograd.Function):
     """A norm whose rows are spread over ranks: one collective a pass for each mesh axis that splits them."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, form: Form, mesh: DeviceMesh, mesh_axes: Any) -> Tensor:
-        found = _whole_row_moments(x, form, mesh, mesh_axes)
+    def forward(
+        ctx: Any, x: Tensor, weight: Any, bias: Any, options: Options, mesh: DeviceMesh, mesh_axes: Any
+    ) -> Tensor:
+        found = _whole_row_moments(x, options, mesh, mesh_axes)
         ctx.save_for_backward(x, weight, bias, *found)
-        ctx.form, ctx.mesh, ctx.mesh_axes = form, mesh, mesh_axes
-        return reference.forward(x, weight, bias, found, form).contiguous()
+        ctx.options, ctx.mesh, ctx.mesh_axes = options, mesh, mesh_axes
+        return reference.forward(x, weight, bias, found, options).contiguous()
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise NotImplementedError("a norm that is sharded within its normalised axes has no second derivative")
         x, weight, bias, mean, rstd = ctx.saved_tensors
-        form = ctx.form._replace(training=ctx.needs_input_grad[1] or ctx.needs_input_grad[2])
+        options = ctx.options._replace(training=ctx.needs_input_grad[1] or ctx.needs_input_grad[2])
 
         def row_means(terms: list[Tensor]) -> list[Tensor]:
-            sums = torch.stack([each.sum(reference.normalized_axes(form), keepdim=True) for each in terms])
+            sums = torch.stack([each.sum(reference.normalized_axes(options), keepdim=True) for each in terms])
             for mesh_axis in ctx.mesh_axes:
                 sums = collectives.wait_tensor(collectives.all_reduce(sums, "sum", (ctx.mesh, mesh_axis)))
-            return list(sums / math.prod(form.shape))
+            return list(sums / math.prod(options.shape))
 
-        return *reference.backward(x, weight, bias, None, grads[0], (mean, rstd), form, row_means), None, None, None
+        return *reference.backward(x, weight, bias, None, grads[0], (mean, rstd), options, row_means), None, None, None

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor, Replicate
 
-from fusetune_kernels.rope import geometry
-from fusetune_kernels.rope.geometry import Form
+from fusetune_kernels.ops.rope import arguments
+from fusetune_kernels.ops.rope.arguments import Options
 from fusetune_kernels.sharding.pieces import (
     distributed,
     in_chunks,
@@ -23,16 +23,16 @@ Tensor = torch.Tensor
 
 
 def sharded_rope(
-    local_rope: Callable[..., Tensor], t: Any, table: Tensor, sin: Any, cu_seqlens: Any, offsets: Any, form: Form
+    local_rope: Callable[..., Tensor], t: Any, table: Tensor, sin: Any, cu_seqlens: Any, offsets: Any, options: Options
 ) -> Tensor:
-    """Every argument but `t` describes the whole tensor. `local_rope` is the public functions' path for plain ones."""
+    """Every argument but `t` describes the whole tensor. `local_rope` takes plain ones."""
     t = leader("t", t, **{"freqs" if sin is None else "cos_": table}, sin_=sin, cu_seqlens=cu_seqlens, offsets=offsets)
-    geometry.validate(t, table, sin, cu_seqlens, offsets, form)
+    arguments.validate(t, table, sin, cu_seqlens, offsets, options)
     cu_seqlens, offsets = (each.full_tensor() if isinstance(each, DTensor) else each for each in (cu_seqlens, offsets))
-    if (cu_seqlens is not None or offsets is not None) and t.is_cpu and not torch.compiler.is_compiling():
-        geometry.validate_positions(t, table, cu_seqlens, offsets, form)  # on every rank, so that none is left waiting
+    # Every rank checks, so that none is left waiting.
+    arguments.validate_positions(t, table, sin, cu_seqlens, offsets, options)
 
-    mesh, (seq, batch, heads, _) = t.device_mesh, geometry.AXES[form.order]
+    mesh, (seq, batch, heads, _) = t.device_mesh, arguments.AXES[options.order]
     axes = [split_axis(each, t.dim()) for each in t.placements]
     kept = [
         axis == heads or (axis in (seq, batch) and in_chunks(p)) for axis, p in zip(axes, t.placements, strict=True)
@@ -47,7 +47,7 @@ def sharded_rope(
 
     def own_rows(given: Tensor) -> Tensor:
         whole = placed(distributed(given, mesh), [Replicate()] * mesh.ndim)
-        rows, by_position = whole.to_local(grad_placements=summed_over(t.placements)), int(form.order[0] == "b")
+        rows, by_position = whole.to_local(grad_placements=summed_over(t.placements)), int(options.order[0] == "b")
         if cu_seqlens is not None:
             return rows
         rows = rows.transpose(0, by_position)[tokens.start :]
@@ -60,5 +60,5 @@ def sharded_rope(
         cu_seqlens = (cu_seqlens - tokens.start).clamp(0, tokens.stop - tokens.start)
     elif offsets is not None:
         offsets = offsets[entries]
-    out = local_rope(t.to_local(), table, sin, cu_seqlens, offsets, form)
-    return joined(out, t, geometry.output_strides(t.shape, form))
+    out = local_rope(t.to_local(), table, sin, cu_seqlens, offsets, options)
+    return joined(out, t, arguments.output_strides(t.shape, options))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from fusetune.select import Summary, layout_costs
 from fusetune.store import Catalog, Filter, Store, StudyRow
 from fusetune.store.filters import matching
-from fusetune_core.words import spell
+from fusetune_core.types import spell
 from fusetune_dashboards import units
 from fusetune_dashboards.figures import landscape, ratios
 from fusetune_server.pages import heat, labels, overview, scaling

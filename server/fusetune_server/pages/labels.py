@@ -5,7 +5,7 @@ from typing import Any
 
 from fusetune_core.axes import Axis
 from fusetune_core.records import Study
-from fusetune_core.words import Problem, spell
+from fusetune_core.types import Problem, spell
 
 Pairs = list[tuple[str, Any]]
 

@@ -8,7 +8,7 @@ from urllib.parse import urlencode
 
 from fusetune.store import Facets, Filter
 from fusetune_core.errors import InputError, unknown
-from fusetune_core.words import spell
+from fusetune_core.types import spell
 
 T = TypeVar("T")
 Context = dict[str, Any]

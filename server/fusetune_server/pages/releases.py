@@ -3,7 +3,7 @@
 from fusetune.select import Change, TableDiff, diff_tables, review
 from fusetune.select.diff import KINDS
 from fusetune.store import Catalog, Release, Store
-from fusetune_core.words import Problem
+from fusetune_core.types import Problem
 from fusetune_server.pages import labels
 from fusetune_server.pages.query import PAGE_SIZE, Context, Query
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from fusetune.select import Candidate, explain
 from fusetune.store import Store, StudyRow
-from fusetune_core.words import TORCH, Config
+from fusetune_core.types import TORCH, Config
 from fusetune_dashboards.figures import trials
 from fusetune_server.pages import labels
 from fusetune_server.pages.query import Context, Query, same

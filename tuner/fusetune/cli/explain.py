@@ -73,8 +73,9 @@ def _print(found: "Explanation") -> None:
         if not decision.repeatable:
             say("Its runs differ bit for bit, so lookup skips it under torch.use_deterministic_algorithms.")
     for rule in found.rules:
+        when = moment(rule.created)
         say(
-            f"{rule.kind.capitalize()} {rule.id}: {rule.config}, by {rule.who} on {moment(rule.created)}: {rule.reason}",
+            f"{rule.kind.capitalize()} {rule.id}: {rule.config}, by {rule.who} on {when}: {rule.reason}",
             verbatim=True,
         )
     searched = [each for each in found.candidates if each.verdict == "searched"]

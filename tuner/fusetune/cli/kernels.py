@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from fusetune.cli.common import Json, print_json, print_table, say
-from fusetune_core.words import spell
+from fusetune_core.types import spell
 
 if TYPE_CHECKING:
-    from fusetune_kernels.description import Kernel
+    from fusetune_kernels.kernel import Kernel
 
 
 def register(app: typer.Typer) -> None:

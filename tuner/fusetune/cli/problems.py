@@ -9,7 +9,7 @@ from fusetune.cli.common import say
 from fusetune.cli.grid import GAP, Row, least_width, print_grid, say_wrapped, width
 from fusetune_core.axes import Axis
 from fusetune_core.records import Study
-from fusetune_core.words import Config, Problem, spell
+from fusetune_core.types import Config, Problem, spell
 from fusetune_dashboards import units
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ from fusetune.cli.results import Axes, DeviceName, EnvironmentName, KernelName, 
 from fusetune_core.errors import FusetuneWarning, InputError
 from fusetune_core.shapes import read_shapes
 from fusetune_core.table import Table
-from fusetune_core.words import spell
+from fusetune_core.types import spell
 from fusetune_dashboards.units import count, moment
 
 if TYPE_CHECKING:

@@ -18,7 +18,7 @@ from fusetune.cli.common import print_json, printable, say
 from fusetune.cli.grid import say_wrapped
 from fusetune.cli.problems import FIGURES, figures, option_defaults, print_problems
 from fusetune_core.records import Study
-from fusetune_core.words import Problem
+from fusetune_core.types import Problem
 from fusetune_dashboards import units
 
 if TYPE_CHECKING:

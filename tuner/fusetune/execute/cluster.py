@@ -19,7 +19,7 @@ from fusetune.execute.outcomes import Watcher
 from fusetune.measure import Bench, visible_devices
 from fusetune_core.errors import FusetuneError, InputError
 from fusetune_core.records import Round, Run, Study, Trial
-from fusetune_core.words import Config, Device, Problem
+from fusetune_core.types import Config, Device, Problem
 
 START_SECONDS = 300  # a device that other Ray jobs hold for longer than this is left out
 

@@ -9,8 +9,8 @@ import torch
 from fusetune.execute.outcomes import Settings
 from fusetune.measure import Bench, has_device, memory_needed, visible_devices
 from fusetune.plan import Job
-from fusetune_core.words import TORCH, Device, Problem
-from fusetune_kernels.description import Kernel
+from fusetune_core.types import TORCH, Device, Problem
+from fusetune_kernels.kernel import Kernel
 from fusetune_kernels.registry import find_kernel
 from fusetune_kernels.runtime.devices import describe_device
 

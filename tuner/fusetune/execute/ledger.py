@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 
 from fusetune_core.records import NOISY, Round, Trial
-from fusetune_core.words import Config
+from fusetune_core.types import Config
 
 SECOND_CHANCE = ("timeout", "crash")  # these may be the machine's fault, so one is tried again
 FINALISTS = 3

@@ -19,7 +19,7 @@ from fusetune.plan import Job
 from fusetune.plan.grids import locate
 from fusetune.store import open_store
 from fusetune_core.errors import FusetuneError, FusetuneWarning
-from fusetune_core.words import Problem
+from fusetune_core.types import Problem
 
 M = TypeVar("M", bound=Measurer)
 

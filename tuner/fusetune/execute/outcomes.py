@@ -8,7 +8,7 @@ from typing import Any, Literal, Protocol, Self
 from fusetune.plan import Job
 from fusetune.select import Decision
 from fusetune_core.records import Study
-from fusetune_core.words import Device, Problem
+from fusetune_core.types import Device, Problem
 
 DEFAULT_TRIALS = 30
 

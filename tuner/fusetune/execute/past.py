@@ -8,7 +8,7 @@ from fusetune.select import decide
 from fusetune.store import Store, study_id
 from fusetune_core.lookup import distance
 from fusetune_core.records import Study
-from fusetune_core.words import Config
+from fusetune_core.types import Config
 
 _OTHER_OPTION = 2.0  # a different dtype, pass or layout counts as this many doublings of a size
 _OTHER_DEVICE = 1.0

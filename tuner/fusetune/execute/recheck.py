@@ -7,8 +7,8 @@ from fusetune.measure import Bench, ProblemError
 from fusetune.select import Standings
 from fusetune_core.records import Round, new_id
 from fusetune_core.table import Entry, Table
-from fusetune_core.words import Config
-from fusetune_kernels.description import Kernel
+from fusetune_core.types import Config
+from fusetune_kernels.kernel import Kernel
 
 ATTEMPTS = 3  # a regression must show in this many rounds running
 RIVAL_MARGIN = 0.05  # how much faster than the entry the default or PyTorch must certainly be

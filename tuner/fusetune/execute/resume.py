@@ -13,7 +13,7 @@ from fusetune.store import Store, StudyRow
 from fusetune.store.tallies import Tally, tallies
 from fusetune_core.errors import FusetuneError
 from fusetune_core.records import Study
-from fusetune_kernels.description import Kernel
+from fusetune_kernels.kernel import Kernel
 
 _ASKED = 3  # problems from which to learn a kernel's environment; one may fail to set up
 

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from fusetune.store import Store, StoreError
 from fusetune_core.records import Round, Run, Study, Trial
-from fusetune_core.words import Config, Device, Problem
+from fusetune_core.types import Config, Device, Problem
 
 
 class Measurer(Protocol):

@@ -17,7 +17,7 @@ from fusetune.plan import Job
 from fusetune.store import Filter, Store, StoreError
 from fusetune_core.errors import FusetuneError, InputError
 from fusetune_core.records import Study
-from fusetune_core.words import Device, Environment
+from fusetune_core.types import Device, Environment
 from fusetune_kernels.registry import find_kernel
 
 _GRACE = 0.3  # seconds past the deadline, for a round's last samples

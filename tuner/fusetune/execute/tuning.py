@@ -18,8 +18,8 @@ from fusetune.select import decide
 from fusetune.store import Store
 from fusetune_core.records import Study
 from fusetune_core.space import Space
-from fusetune_core.words import TORCH, Config
-from fusetune_kernels.description import Kernel
+from fusetune_core.types import TORCH, Config
+from fusetune_kernels.kernel import Kernel
 
 BRIEF = 3  # trials in a brief visit: the default, and the best guesses from other problems
 RECOVERY = 5  # a problem with stale results needs one trial in this many

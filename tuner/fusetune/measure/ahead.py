@@ -11,7 +11,7 @@ from fusetune.measure.targets import TARGETS
 from fusetune.search import Search
 from fusetune.store import Build, Store
 from fusetune_core.errors import FusetuneError
-from fusetune_core.words import Problem
+from fusetune_core.types import Problem
 from fusetune_kernels.registry import find_kernel
 
 _kernel = cache(find_kernel)

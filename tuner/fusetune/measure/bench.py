@@ -21,7 +21,7 @@ from fusetune.measure.orders import NO_GRAPH, Identity, Order, Piece
 from fusetune.measure.process import Worker, WorkerLost
 from fusetune_core.errors import FusetuneError, InputError
 from fusetune_core.records import Round, Run, Study, Trial
-from fusetune_core.words import TORCH, Config, Device, Problem
+from fusetune_core.types import TORCH, Config, Device, Problem
 
 TIMEOUT = 60.0
 MAX_COMPILERS = 4  # for each device

@@ -10,8 +10,8 @@ from torch.utils import _pytree as pytree
 
 from fusetune.measure.failures import explain
 from fusetune.measure.tensors import Args, Copy, Tensor, map_tensors, same_bits, tensors_in
-from fusetune_core.words import Problem
-from fusetune_kernels.description import Kernel
+from fusetune_core.types import Problem
+from fusetune_kernels.kernel import Kernel
 from fusetune_kernels.runtime.devices import DTYPES
 
 Outputs = Sequence[Tensor | None]

@@ -17,7 +17,7 @@ _LIBRARIES: tuple[str, ...] = (
     "contextlib.",
     "fusetune.",
 )
-_LIBRARIES += ("fusetune_kernels.custom.", "fusetune_kernels.backends.", "fusetune_kernels.description.")
+_LIBRARIES += ("fusetune_kernels.external.", "fusetune_kernels.backends.", "fusetune_kernels.kernel.")
 _NO_MEMORY = ("can't allocate memory", "not enough memory", "out of memory", "too many resources requested")
 
 

@@ -12,7 +12,7 @@ from fusetune.measure.orders import NO_GRAPH
 from fusetune.measure.tensors import POISON, raw, storages
 from fusetune.measure.timers import MAX_CALLS, SAMPLE
 from fusetune.measure.workload import Checked, Workload
-from fusetune_core.words import Scalar
+from fusetune_core.types import Scalar
 
 _LONG = 0.005  # seconds; beside this, launching a graph and a cold start are nothing
 _WARM_UP = 0.01  # seconds of replays, for an idle card to raise its clocks

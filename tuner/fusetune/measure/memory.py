@@ -5,10 +5,10 @@ from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from fusetune.measure import host
-from fusetune_core.words import Problem
+from fusetune_core.types import Problem
 
 if TYPE_CHECKING:
-    from fusetune_kernels.description import Kernel
+    from fusetune_kernels.kernel import Kernel
 
 MAX_COPIES = 256
 

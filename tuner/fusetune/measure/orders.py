@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fusetune_core.words import Config, Device, Problem
+from fusetune_core.types import Config, Device, Problem
 
 NO_GRAPH = "no_graph"  # never stored: capturing a CUDA graph failed, so a new worker times the config without one
 UNKNOWN = "unknown"  # never stored: compiling without a device did not show whether the config can launch

@@ -23,7 +23,7 @@ from fusetune.measure.timers import Cpu, Hardware, Timer, host_threads
 from fusetune.measure.workload import Checked, Workload
 from fusetune_core.errors import FusetuneError
 from fusetune_core.records import NOISY, Study, Trial
-from fusetune_core.words import Config, Problem, Scalar
+from fusetune_core.types import Config, Problem, Scalar
 from fusetune_kernels.registry import find_kernel
 
 _kernel = cache(find_kernel)

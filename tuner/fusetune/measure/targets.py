@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from fusetune_core.errors import unknown
 from fusetune_core.gpus import shared_limit
-from fusetune_core.words import Device
+from fusetune_core.types import Device
 
 
 class Target(NamedTuple):

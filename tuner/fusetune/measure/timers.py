@@ -10,7 +10,7 @@ import torch
 from fusetune.measure import heap, host
 from fusetune.measure.orders import Identity
 from fusetune.measure.workload import Checked, Workload
-from fusetune_core.words import Scalar
+from fusetune_core.types import Scalar
 from fusetune_kernels.runtime.devices import describe_device
 
 SAMPLE = 0.0005  # seconds; shorter calls are repeated to fill a sample

@@ -4,9 +4,9 @@ import weakref
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from fusetune.measure.tensors import FENCE, POISON, Guarded, storages, view_like
+from fusetune_kernels._torch_compat import dispatch_mode_class
 
 _aten = torch.ops.aten
 _EMPTY = {_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.empty_permuted}
@@ -14,7 +14,7 @@ _EMPTY |= {_aten.new_empty, _aten.new_empty_strided}
 _FILLED = {_aten.zeros, _aten.zeros_like, _aten.new_zeros, _aten.full, _aten.full_like, _aten.new_full}
 
 
-class Allocations(TorchDispatchMode):
+class Allocations(dispatch_mode_class()):  # type: ignore[misc]
     """Counts the bytes of live tensors that operators returned. An operator's private scratch is not seen."""
 
     def __init__(self) -> None:

@@ -15,8 +15,8 @@ from fusetune.measure.failures import Failure, classify
 from fusetune.measure.memory import copies_for
 from fusetune.measure.tensors import Args, Copy, map_tensors, storages, tensors_in, total_bytes
 from fusetune.measure.watch import GuardedAllocations
-from fusetune_core.words import TORCH, Config, Problem
-from fusetune_kernels.description import Kernel, Launch
+from fusetune_core.types import TORCH, Config, Problem
+from fusetune_kernels.kernel import Kernel, Launch
 
 _QUICK = 0.002  # seconds; a call this short gets more chances to differ from itself
 

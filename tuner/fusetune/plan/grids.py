@@ -12,8 +12,8 @@ from typing import Any, Self
 
 from fusetune.plan.jobs import Job, check_size
 from fusetune_core.errors import InputError, unknown
-from fusetune_core.words import Problem, Scalar
-from fusetune_kernels.description import Kernel
+from fusetune_core.types import Problem, Scalar
+from fusetune_kernels.kernel import Kernel
 from fusetune_kernels.registry import find_kernel
 
 

@@ -15,7 +15,7 @@ from fusetune.plan.values import split_list
 from fusetune_core.errors import InputError
 from fusetune_core.files import read_text
 from fusetune_core.shapes import read_shapes
-from fusetune_core.words import Problem
+from fusetune_core.types import Problem
 
 MAX_MODEL_BYTES = 4 * 2**20
 _SPECS = (".yaml", ".yml", ".toml")

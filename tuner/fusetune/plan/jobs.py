@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fusetune_core.errors import InputError
-from fusetune_core.words import Problem
+from fusetune_core.types import Problem
 
 MAX_PROBLEMS = 100_000
 

@@ -8,8 +8,8 @@ from fusetune.plan.grids import Found, flag_values
 from fusetune.plan.jobs import MAX_PROBLEMS, Job, Plan
 from fusetune_core.errors import InputError
 from fusetune_core.lookup import MAX_DISTANCE, distance
-from fusetune_core.words import Problem
-from fusetune_kernels.description import Kernel
+from fusetune_core.types import Problem
+from fusetune_kernels.kernel import Kernel
 
 FEW = 16  # a family with no more sizes than this is not folded
 HEAVY = 0.1  # a size with this share of its family's calls or cost is always measured itself

@@ -7,7 +7,7 @@ import numpy as np
 
 from fusetune.search.walks import Point
 from fusetune_core.space import Space
-from fusetune_core.words import Scalar
+from fusetune_core.types import Scalar
 
 MAX_CATEGORIES = 32  # a longer list of numbers is only ordered
 

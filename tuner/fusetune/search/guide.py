@@ -11,7 +11,7 @@ from fusetune.search.pool import Pool
 from fusetune.search.priors import Prior
 from fusetune.search.surrogate import Surrogate
 from fusetune_core.space import Space
-from fusetune_core.words import Config
+from fusetune_core.types import Config
 
 OPENING = 5  # trials before the surrogate chooses
 SAMPLE, MAX_DRAWS = 1024, 20_000  # the random configs that stand for a whole space, and the work spent finding them

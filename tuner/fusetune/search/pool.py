@@ -9,7 +9,7 @@ from fusetune.search.features import Features
 from fusetune.search.priors import Prior, nearest, opinions
 from fusetune.search.walks import Point, allowed, config_at
 from fusetune_core.space import Space
-from fusetune_core.words import Config, Scalar
+from fusetune_core.types import Config, Scalar
 
 MAX_MOVES = 32  # other values of one parameter that count as a step away
 MAX_NEIGHBOURS = 96

@@ -10,7 +10,7 @@ from fusetune.search.features import Features
 from fusetune.search.surrogate import similarity
 from fusetune.search.walks import Point
 from fusetune_core.space import Space
-from fusetune_core.words import Config
+from fusetune_core.types import Config
 
 MAX_PRIORS = 8  # the nearest ones are used
 SUPPORT = 96  # configs of a prior from which its opinion of the others is estimated

@@ -15,7 +15,7 @@ from fusetune_core.files import decode
 from fusetune_core.listed import Listed
 from fusetune_core.records import STATUSES
 from fusetune_core.space import Space
-from fusetune_core.words import Config, Scalar
+from fusetune_core.types import Config, Scalar
 
 MAX_BYTES = 64 * 2**20  # after decompression
 MAX_ROWS = 1_000_000  # blank ones too

@@ -12,7 +12,7 @@ from fusetune.search.guide import Guide
 from fusetune.search.priors import Prior
 from fusetune_core.errors import unknown
 from fusetune_core.space import Space
-from fusetune_core.words import Config
+from fusetune_core.types import Config
 
 STRATEGIES = ("model", "random", "exhaustive")
 

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from fusetune_core.listed import Listed
 from fusetune_core.space import Space
-from fusetune_core.words import Config, Scalar
+from fusetune_core.types import Config, Scalar
 
 MAX_MISSES = 1_000_000  # draws in a row that break the constraint, before a shuffled walk gives up
 

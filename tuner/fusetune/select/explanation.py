@@ -13,7 +13,7 @@ from fusetune.select.verdict import REJECTED, Standings, deciding_round
 from fusetune_core.lookup import distance_to
 from fusetune_core.records import Study
 from fusetune_core.table import Entry, Table
-from fusetune_core.words import Config
+from fusetune_core.types import Config
 
 if TYPE_CHECKING:
     from fusetune.store import Catalog, Rule, Store, StudyRow, TrialRow

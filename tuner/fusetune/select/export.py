@@ -12,7 +12,7 @@ from fusetune.select.verdict import Decision, Substitute
 from fusetune_core.errors import InputError
 from fusetune_core.records import Study
 from fusetune_core.table import Entry, Table
-from fusetune_core.words import Problem
+from fusetune_core.types import Problem
 
 if TYPE_CHECKING:
     from fusetune.store import Catalog, Filter, Store, StudyRow

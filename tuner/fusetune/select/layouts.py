@@ -9,7 +9,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from fusetune.select.summary import geometric_mean
-from fusetune_core.words import Device, Scalar, spell
+from fusetune_core.types import Device, Scalar, spell
 
 if TYPE_CHECKING:
     from fusetune.store import StudyRow

@@ -13,7 +13,7 @@ from fusetune.select.verdict import Standings
 from fusetune_core.lookup import Index, distance_to
 from fusetune_core.records import Study
 from fusetune_core.table import Entry, Table
-from fusetune_core.words import Config, Device, Problem
+from fusetune_core.types import Config, Device, Problem
 
 if TYPE_CHECKING:
     from fusetune.store import Filter, Store, StudyRow

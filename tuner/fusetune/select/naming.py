@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from fusetune_core.axes import Axis, dtype_name
 from fusetune_core.errors import InputError, unknown
 from fusetune_core.records import Study
-from fusetune_core.words import Config, Problem, spell
+from fusetune_core.types import Config, Problem, spell
 
 if TYPE_CHECKING:
     from fusetune.store import Catalog, Filter, StudyRow

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from fusetune_core.errors import unknown
-from fusetune_core.words import Device, Environment
+from fusetune_core.types import Device, Environment
 
 if TYPE_CHECKING:
     from fusetune.store import StudyRow

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from fusetune.select.statistics import Interval, median_interval, ratio_interval
 from fusetune_core.records import NOISY, Round, Trial
-from fusetune_core.words import TORCH, Config
+from fusetune_core.types import TORCH, Config
 
 MARGIN = 0.02  # the least gain that replaces a winner
 MOST_LOST = 0.05  # by a substitute, at the far end of its interval. A loose tie may be much slower another day

@@ -17,7 +17,7 @@ from fusetune.store.filters import Filter, devices_of, environments_of
 from fusetune.store.schema import studies
 from fusetune.store.values import Rule, StudyRow, short_id
 from fusetune_core.axes import Axis
-from fusetune_core.words import Device, Environment, Problem
+from fusetune_core.types import Device, Environment, Problem
 
 T = TypeVar("T")
 

@@ -15,7 +15,7 @@ from fusetune.store.values import Build, Progress, Rule, RunRow, TrialRow, diges
 from fusetune_core.axes import Axis
 from fusetune_core.records import Run, Study, Trial
 from fusetune_core.table import Ban, Entry, Table
-from fusetune_core.words import Config, Device, Environment, Problem, canonical
+from fusetune_core.types import Config, Device, Environment, Problem, canonical
 
 MAX_MESSAGE = 8000  # characters; a longer message keeps its start and its end
 _NOISE = "\nnoisy: "  # joins a decision's cause of noise to its reason, where an older fusetune shows it too

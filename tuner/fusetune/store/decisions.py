@@ -12,7 +12,7 @@ from fusetune.store.database import chunks, rows_in
 from fusetune.store.schema import rounds, studies, trials
 from fusetune.store.values import Rule
 from fusetune_core.records import NOISY, Round, Trial
-from fusetune_core.words import Config
+from fusetune_core.types import Config
 
 
 def redecide(connection: Connection, ids: Collection[str], rules: Sequence[Rule], revision: int) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from fusetune.select.naming import means
 from fusetune.store.values import StudyRow
 from fusetune_core.errors import unknown
-from fusetune_core.words import Device, Environment
+from fusetune_core.types import Device, Environment
 
 STATES: dict[str, Callable[[StudyRow], bool]] = {
     "current": lambda row: not row.stale,

@@ -10,7 +10,7 @@ from sqlalchemy import Connection, select
 
 from fusetune.store import codec, queries
 from fusetune.store.schema import studies
-from fusetune_core.words import Problem
+from fusetune_core.types import Problem
 
 _OTHER_OPTION = 2.0  # a different pass, dtype, option or layout counts as this many doublings of a size
 

@@ -13,7 +13,7 @@ from fusetune.store.decisions import redecide
 from fusetune.store.values import Added, Batch, Findings, Progress, study_id
 from fusetune_core.errors import InputError
 from fusetune_core.records import Trial
-from fusetune_core.words import canonical
+from fusetune_core.types import canonical
 
 Values = dict[str, Any]
 

@@ -14,7 +14,7 @@ from fusetune.store.values import Rule, check_text, study_id
 from fusetune_core.errors import InputError
 from fusetune_core.records import Study
 from fusetune_core.table import Ban
-from fusetune_core.words import Config, Device, Problem
+from fusetune_core.types import Config, Device, Problem
 
 MAX_REASON = 1000
 MAX_NAME = 200

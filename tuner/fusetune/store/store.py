@@ -39,7 +39,7 @@ from fusetune.store.values import (
 )
 from fusetune_core.errors import unknown
 from fusetune_core.records import STATUSES, Round, Run, Study, Trial
-from fusetune_core.words import Config, Device, Environment, Problem
+from fusetune_core.types import Config, Device, Environment, Problem
 
 Times = dict[Config, float | None]
 

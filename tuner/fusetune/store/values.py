@@ -11,7 +11,7 @@ from fusetune.select.verdict import Decision
 from fusetune_core.errors import InputError
 from fusetune_core.records import Round, Run, Study, Trial
 from fusetune_core.table import Ban
-from fusetune_core.words import Config, Device, Environment, Problem
+from fusetune_core.types import Config, Device, Environment, Problem
 
 T = TypeVar("T")
 

@@ -10,7 +10,7 @@ from fusetune.store.values import Batch, Build, Findings, Progress, round_json, 
 from fusetune_core.axes import Axis
 from fusetune_core.errors import InputError
 from fusetune_core.records import Round, Run, Study, Trial
-from fusetune_core.words import Config, Device, Environment, Problem
+from fusetune_core.types import Config, Device, Environment, Problem
 
 FORMAT = 1
 MAX_BYTES = 16 * 2**20

@@ -1,1 +1,0 @@
-"""Layer normalisation. What it shares with RMSNorm is in `norms`."""

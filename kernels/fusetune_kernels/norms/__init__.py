@@ -1,1 +1,0 @@
-"""What RMSNorm and LayerNorm share. They are one computation, with or without the mean."""

@@ -1,0 +1,165 @@
+"""The backward pass on the CPU, in the forward pass's layout. Each block of weights is recomputed once.
+
+A thread takes one head of k and v in one sequence, so it alone adds to their gradients, always in the same order. To
+use more threads than that, the tiles of rows are dealt into `splits`, whose sums are added afterwards.
+"""
+
+import math
+from functools import cache
+from typing import Any
+
+from fusetune_kernels.backends.numba.pointers import pointer
+from fusetune_kernels.backends.numba.simd import fma, load, store, total, zeros
+from fusetune_kernels.backends.numba.threads import Frame, Task, next_item, outline, tally
+from fusetune_kernels.ops.attention.numba.tiles import (
+    LANES,
+    SHAPE_FIELDS,
+    add_transposed,
+    aligned,
+    exp,
+    fill,
+    hide,
+    locate,
+    multiply,
+    paired,
+    read_rows,
+    scale_panel,
+    stage_keys,
+    transpose,
+    write_row,
+)
+
+_STRIP = 24  # keys whose weights stay in the first-level cache while their gradients are summed
+_SPARE_KEYS = 4  # see `paired`
+
+_FRAME = Frame(
+    each_call="slots q k v q_ends k_ends out lse dout dlse dq dk dv space",
+    fixed=f"{SHAPE_FIELDS} dout_batch dout_seq dout_head dout_dim dim_row value_row tile block splits sums_kind "
+    "tile_space thread_space",
+)
+
+
+def tile_space(dim_row: int, value_row: int, tile: int, block: int) -> int:
+    """The floats that `_tile` lays out."""
+    return (2 * tile + block) * (dim_row + value_row) + tile * dim_row + 3 * tile + 2 * block * (tile | LANES)
+
+
+def sums_space(dim_row: int, value_row: int, keys: int) -> int:
+    return (keys + _SPARE_KEYS) * (dim_row + value_row)
+
+
+@outline
+def _dot(a: Any, b: Any, count: int) -> float:
+    lanes = zeros(16)
+    for i in range(0, count - 15, 16):
+        lanes = fma(load(a + i, lanes), load(b + i, lanes), lanes)
+    result = 1.0 * total(lanes)
+    for i in range(count & -16, count):
+        result += 1.0 * a[i] * b[i]
+    return float(result)
+
+
+@outline
+def _weigh(weights: Any, slopes: Any, row: int, count: int, computed: int, lses: Any, deltas: Any) -> None:
+    """Turns a panel's scores into weights, and the weights' gradients into the scores'. Later keys get zeros."""
+    lse, delta = load(lses, zeros(16)), load(deltas, zeros(16))
+    for j in range(count):
+        weight = exp(load(weights + j * row, lse) - lse)
+        store(weights + j * row, weight)
+        store(slopes + j * row, weight * (load(slopes + j * row, lse) - delta))
+    for j in range(count, computed):
+        store(weights + j * row, zeros(16))
+        store(slopes + j * row, zeros(16))
+
+
+@outline
+def _tile(f: Any, space: Any, dk: Any, dv: Any, sequence: int, kv_head: int, first: int) -> None:
+    """Writes dq for the rows from `first`, and adds their share to the sums `dk` and `dv`."""
+    entry, q_first, queries, k_first, keys, reach = locate(f, sequence)
+    group, dim_row, value_row, tile_row = f.group, f.dim_row, f.value_row, f.tile | LANES
+    rows, token0 = min(f.tile, queries * group - first), first // group
+    q_rows, q_panels, dq_panels = space, space + f.tile * dim_row, space + 2 * f.tile * dim_row
+    dout_rows = dq_panels + f.tile * dim_row
+    dout_panels = dout_rows + f.tile * value_row
+    k_block = dout_panels + f.tile * value_row
+    v_block = k_block + f.block * dim_row
+    lses = v_block + f.block * value_row
+    deltas, tokens, weights = lses + f.tile, lses + 2 * f.tile, lses + 3 * f.tile
+    slopes = weights + f.block * tile_row
+
+    for i in range((rows + LANES - 1) & -LANES):
+        row = first + min(i, rows - 1)  # spare lanes repeat the last row, and are left out of dk and dv
+        token, head = q_first + row // group, kv_head * group + row % group
+        at = entry * f.q_batch + token * f.q_seq + head * f.q_head
+        read_rows(q_rows + i * dim_row, 0, f.kind, f.q, at, f.q_seq, f.q_dim, 1, f.dim, f.scale)
+        at = entry * f.dout_batch + token * f.dout_seq + head * f.dout_head
+        read_rows(dout_rows + i * value_row, 0, f.kind, f.dout, at, f.dout_seq, f.dout_dim, 1, f.value_dim, 1.0)
+        at = ((entry * f.queries + token) * f.heads + head) * f.value_dim
+        read_rows(v_block, 0, f.kind, f.out, at, f.heads * f.value_dim, 1, 1, f.value_dim, 1.0)
+        at = (entry * f.heads + head) * f.queries + token
+        delta = _dot(dout_rows + i * value_row, v_block, f.value_dim) - (pointer(f.dlse, "fp32")[at] if f.dlse else 0)
+        lses[i], deltas[i], tokens[i] = pointer(f.lse, "fp32")[at], delta, row // group - token0
+        if lses[i] == -math.inf:
+            lses[i], deltas[i] = 0.0, 0.0
+    for panel in range(0, rows, LANES):
+        transpose(q_panels + panel * dim_row, LANES, q_rows + panel * dim_row, dim_row, LANES, f.dim)
+        transpose(dout_panels + panel * value_row, LANES, dout_rows + panel * value_row, value_row, LANES, f.value_dim)
+        fill(dq_panels + panel * dim_row, LANES * f.dim, 0.0)
+
+    seen = min(keys, (first + rows - 1) // group + reach)
+    for start in range(0, seen, f.block):
+        staged, ahead = min(f.block, seen - start), token0 + reach - start
+        stage_keys(f, k_block, v_block, entry, kv_head, k_first + start, staged)
+        for panel in range(0, rows, LANES):
+            count, w, s = min(staged, int(tokens[panel + LANES - 1]) + ahead), weights + panel, slopes + panel
+            if count > 0:
+                multiply(w, tile_row, k_block, dim_row, q_panels + panel * dim_row, LANES, count, f.dim, 0)
+                multiply(s, tile_row, v_block, value_row, dout_panels + panel * value_row, LANES, count, f.value_dim, 0)
+                hide(w, tile_row, count, tokens + panel, ahead)
+                computed = min(f.block, count + _STRIP + _SPARE_KEYS)
+                _weigh(w, s, tile_row, count, computed, lses + panel, deltas + panel)
+                add_transposed(dq_panels + panel * dim_row, k_block, dim_row, s, tile_row, f.dim, count)
+        for j in range(0, staged, _STRIP):
+            count = paired(min(_STRIP, staged - j))
+            skipped = max((start + j - reach + 1) * group - first, 0)  # rows that see none of these keys
+            w, s, depth = weights + j * tile_row + skipped, slopes + j * tile_row + skipped, rows - skipped
+            to, of = dv + (start + j) * value_row, dout_rows + skipped * value_row
+            for i in range(0, f.value_dim, LANES):
+                multiply(to + i, value_row, w, tile_row, of + i, value_row, count, depth, 1)
+            to, of = dk + (start + j) * dim_row, q_rows + skipped * dim_row
+            for i in range(0, f.dim, LANES):
+                multiply(to + i, dim_row, s, tile_row, of + i, dim_row, count, depth, 1)
+
+    fill(deltas, LANES, f.scale)
+    for panel in range(0, rows, LANES):
+        scale_panel(dq_panels + panel * dim_row, LANES * f.dim, deltas)
+        transpose(q_rows, dim_row, dq_panels + panel * dim_row, LANES, f.dim, LANES)
+        for lane in range(min(LANES, rows - panel)):
+            row = first + panel + lane
+            at = ((entry * f.queries + q_first + row // group) * f.heads + kv_head * group + row % group) * f.dim
+            write_row(f.kind, f.dq, at, q_rows + lane * dim_row, f.dim)
+
+
+@cache
+def task() -> Task:
+    def work(f: Any) -> None:
+        space = aligned(f.space) + tally(f, 0) * f.thread_space
+        while True:
+            item = next_item(f)
+            if item >= (f.sequences + 1 if f.q_ends else f.batch) * f.kv_heads * f.splits:
+                break
+            split, kv_head, sequence = item % f.splits, item // f.splits % f.kv_heads, item // f.splits // f.kv_heads
+            entry, _, queries, k_first, keys, _ = locate(f, sequence)
+            dk = space + f.tile_space
+            dv = dk + (keys + _SPARE_KEYS) * f.dim_row
+            fill(dk, (keys + _SPARE_KEYS) * (f.dim_row + f.value_row), 0.0)
+            for tile in range(-(-queries * f.group // f.tile)):
+                turn = tile % (2 * f.splits)  # dealt back and forth, which evens out a causal mask
+                if min(turn, 2 * f.splits - 1 - turn) == split:
+                    _tile(f, space, dk, dv, sequence, kv_head, tile * f.tile)
+            for j in range(keys):
+                at = ((split * f.batch + entry) * f.keys + k_first + j) * f.kv_heads + kv_head
+                write_row(f.sums_kind, f.dk, at * f.dim, dk + j * f.dim_row, f.dim)
+                write_row(f.sums_kind, f.dv, at * f.value_dim, dv + j * f.value_row, f.value_dim)
+
+    return _FRAME.compile(work)

@@ -1,0 +1,179 @@
+"""What the CPU kernels share: a vector exponential, rows in and out of fp32, and products of fp32 blocks."""
+
+import math
+from typing import Any
+
+from fusetune_kernels.backends.numba.gemm import multiply_tile
+from fusetune_kernels.backends.numba.pointers import F32, I32, constant, item_bytes, native, pointer, shaped
+from fusetune_kernels.backends.numba.simd import (
+    call_llvm,
+    convert_row,
+    lanewise,
+    load,
+    prefetch,
+    store,
+    transpose8,
+    where_less,
+    zeros,
+)
+from fusetune_kernels.backends.numba.threads import inline, outline
+
+LANES = 16  # the queries in a panel, which is stored as (channels or keys, LANES)
+KINDS = {"fp32": 0, "bf16": 1, "fp16": 2}
+LOWEST = -3.4028234e38  # the running maximum starts here, not at -inf, so that hidden scores never give inf - inf
+SHAPE_FIELDS = (
+    "kind batch queries keys heads kv_heads group dim value_dim causal scale:d sequences "
+    "q_batch q_seq q_head q_dim k_batch k_seq k_head k_dim v_batch v_seq v_head v_dim"
+)
+
+_DEPTH = 128  # terms added one after another: their panel stays in the first-level cache, and rounding stays small
+_ROWS_AHEAD = 6
+_POWER_OF_TWO = (0.00132647423, 0.00967151798, 0.0555073376, 0.24022242, 0.693146978, 1.0)  # minimax on [-0.5, 0.5]
+_ROUNDER = 1.5 * 2**23 + 127  # adding it leaves a whole number, with the exponent's bias, in the low bits
+
+
+@native
+def exp(_: Any, v: Any) -> Any:
+    """For arguments below 88. It is within 2 units in the last place near 0, exact at 0 and -inf, and keeps NaN."""
+
+    def body(b: Any, x: Any) -> Any:
+        floor, log2e, rounder = (constant(F32, value, x) for value in (-88.0, math.log2(math.e), _ROUNDER))
+        x = b.select(b.fcmp_ordered("<", x, floor), floor, x)
+        biased = call_llvm(b, "llvm.fmuladd", x, log2e, rounder)
+        fraction = call_llvm(b, "llvm.fmuladd", x, log2e, b.fsub(rounder, biased))
+        power = constant(F32, _POWER_OF_TWO[0], x)
+        for coefficient in _POWER_OF_TWO[1:]:
+            power = call_llvm(b, "llvm.fmuladd", power, fraction, constant(F32, coefficient, x))
+        return b.fmul(power, b.bitcast(b.shl(b.bitcast(biased, shaped(I32, x)), constant(I32, 23, x)), x.type))
+
+    return lanewise(body, v)
+
+
+@inline
+def aligned(address: int) -> Any:
+    return pointer((address + 63) & -64, "fp32")
+
+
+@inline
+def paired(rows: int) -> int:
+    """The rows that a product computes when `rows` are wanted: tiles of 6 and of 4 make any even number from 4."""
+    return max((rows + 1) & -2, 4)
+
+
+@outline
+def fill(p: Any, count: int, value: float) -> None:
+    """`count` is a multiple of LANES."""
+    for i in range(0, count, LANES):
+        store(p + i, zeros(16) + value)
+
+
+@outline
+def scale_panel(p: Any, count: int, by: Any) -> None:
+    """Multiplies `count` elements, a multiple of LANES, by the lanes at `by`."""
+    factor = load(by, zeros(16))
+    for i in range(0, count, LANES):
+        store(p + i, load(p + i, factor) * factor)
+
+
+@inline
+def _convert(to: Any, to_row: int, of: Any, of_row: int, of_step: int, rows: int, count: int, factor: float) -> None:
+    whole, by = count & -8 if of_step == 1 else 0, zeros(8) + factor
+    for _ in range(rows):
+        for i in range(0, whole, 64 // item_bytes(of)):
+            prefetch(of + _ROWS_AHEAD * of_row + i)
+        for i in range(0, whole, 8):
+            store(to + i, load(of + i, by) * by)
+        for i in range(whole, count):
+            store(to + i, load(of + i * of_step, zeros(1)) * factor)
+        to, of = to + to_row, of + of_row
+
+
+@outline
+def read_rows(
+    to: Any, to_row: int, kind: int, base: int, at: int, row: int, step: int, rows: int, count: int, factor: float
+) -> None:
+    """Widens and scales rows of the tensor at address `base`, from its element `at`. Steps are in elements."""
+    if kind == 0:
+        _convert(to, to_row, pointer(base, "fp32") + at, row, step, rows, count, factor)
+    elif kind == 1:
+        _convert(to, to_row, pointer(base, "bf16") + at, row, step, rows, count, factor)
+    else:
+        _convert(to, to_row, pointer(base, "fp16") + at, row, step, rows, count, factor)
+
+
+@outline
+def write_row(kind: int, base: int, at: int, of: Any, count: int) -> None:
+    if kind == 0:
+        convert_row(pointer(base, "fp32") + at, of, count)
+    elif kind == 1:
+        convert_row(pointer(base, "bf16") + at, of, count)
+    else:
+        convert_row(pointer(base, "fp16") + at, of, count)
+
+
+@outline
+def transpose(to: Any, to_row: int, of: Any, of_row: int, rows: int, columns: int) -> None:
+    """Of `rows` by `columns`, each rounded up to a multiple of 8."""
+    for i in range(0, rows, 8):
+        for j in range(0, columns, 8):
+            transpose8(to + j * to_row + i, to_row, of + i * of_row + j, of_row)
+
+
+@outline
+def multiply(c: Any, c_row: int, a: Any, a_row: int, b: Any, b_row: int, rows: int, depth: int, add: int) -> None:
+    """c (rows, LANES) is a (rows, depth) times b (depth, LANES), added to what it held if `add`. See `paired`."""
+    for k in range(0, depth, _DEPTH):
+        i, part, adding = 0, min(_DEPTH, depth - k), (add | k) != 0
+        while i < rows:
+            if rows - i > 8 or 4 < rows - i <= 6:
+                multiply_tile(6, c + i * c_row, c_row, a + i * a_row + k, a_row, 1, b + k * b_row, b_row, part, adding)
+                i += 6
+            else:
+                multiply_tile(4, c + i * c_row, c_row, a + i * a_row + k, a_row, 1, b + k * b_row, b_row, part, adding)
+                i += 4
+
+
+@outline
+def add_transposed(panel: Any, a: Any, a_row: int, b: Any, b_row: int, rows: int, depth: int) -> None:
+    """Adds the transpose of a (depth, rows) times b (depth, LANES) to a panel. See `paired`."""
+    i = 0
+    while i < rows:
+        if rows - i > 8 or 4 < rows - i <= 6:
+            multiply_tile(6, panel + i * LANES, 16, a + i, 1, a_row, b, b_row, depth, True)
+            i += 6
+        else:
+            multiply_tile(4, panel + i * LANES, 16, a + i, 1, a_row, b, b_row, depth, True)
+            i += 4
+
+
+@outline
+def hide(scores: Any, row: int, count: int, tokens: Any, reach: int) -> None:
+    """Sets key j to -inf unless j < token + reach, where `tokens` holds each lane's token, rising."""
+    first = int(tokens[0]) + reach
+    if first < count:
+        limits = load(tokens, zeros(16)) + reach
+        for j in range(max(first, 0), count):
+            store(scores + j * row, where_less(j, limits, load(scores + j * row, limits), -math.inf))
+
+
+@outline
+def locate(f: Any, sequence: int) -> tuple[int, int, int, int, int, int]:
+    """Its batch entry, first query, queries, first key, keys, and reach: query t sees the keys before t + reach.
+
+    Packed tensors have one more sequence than `cu_seqlens` lists. It is their padding, and sees nothing.
+    """
+    if not f.q_ends:
+        return sequence, 0, f.queries, 0, f.keys, f.keys - f.queries + 1 if f.causal else f.keys
+    q_ends, k_ends = pointer(f.q_ends, "i64") + sequence, pointer(f.k_ends, "i64") + sequence
+    if sequence == f.sequences:
+        return 0, q_ends[0], f.queries - q_ends[0], k_ends[0], f.keys - k_ends[0], -f.queries
+    queries, keys = q_ends[1] - q_ends[0], k_ends[1] - k_ends[0]
+    return 0, q_ends[0], queries, k_ends[0], keys, keys - queries + 1 if f.causal else keys
+
+
+@outline
+def stage_keys(f: Any, keys: Any, values: Any, entry: int, kv_head: int, first: int, count: int) -> None:
+    at = entry * f.k_batch + first * f.k_seq + kv_head * f.k_head
+    read_rows(keys, f.dim_row, f.kind, f.k, at, f.k_seq, f.k_dim, count, f.dim, 1.0)
+    at = entry * f.v_batch + first * f.v_seq + kv_head * f.v_head
+    read_rows(values, f.value_row, f.kind, f.v, at, f.v_seq, f.v_dim, count, f.value_dim, 1.0)

@@ -1,0 +1,124 @@
+"""The forward pass in Triton: an online softmax over steps of keys, with a mask only where one is needed.
+
+A row is a token and one head of its group, so grouped heads read k and v together, in decoding too. A program has
+one tile of rows, one chunk of the output's channels, and one split of the keys.
+
+With PEEL the steps that need a mask get a second loop, which is not pipelined: ptxas would serialise Hopper's
+products. Without it one loop branches around the mask, which suits Hopper but costs Ampere a change of layout.
+"""
+
+import triton
+import triton.language as tl
+
+from fusetune_kernels.backends.triton.math import dot
+from fusetune_kernels.ops.attention.triton.tiles import (
+    LN_2,
+    LOG2_E,
+    UNSPECIALISED,
+    address,
+    before,
+    chunked_products,
+    find_packed,
+    hide,
+    key_range,
+    read,
+    rows_from,
+    write,
+)
+
+MOST_SPLITS = tl.constexpr(64)
+_LOWEST = tl.constexpr(-3.0e38)  # the running maximum starts here, so that hidden scores never give inf - inf
+_LEAST_RATE = tl.constexpr(1e-37)  # stands for a scale of 0, which would turn a hidden score into NaN
+
+
+@triton.jit(do_not_specialize=UNSPECIALISED)
+def attention_forward(
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, q_ends: tl.tensor, k_ends: tl.tensor, out: tl.tensor, lse: tl.tensor,
+    scale: tl.tensor, batch: tl.tensor, queries: tl.tensor, keys: tl.tensor, kv_heads: tl.tensor,
+    sequences: tl.tensor, tiles: tl.tensor, splits: tl.tensor,
+    q_batch: tl.tensor, q_seq: tl.tensor, q_head: tl.tensor, q_dim: tl.tensor,
+    k_batch: tl.tensor, k_seq: tl.tensor, k_head: tl.tensor, k_dim: tl.tensor,
+    v_batch: tl.tensor, v_seq: tl.tensor, v_head: tl.tensor, v_dim: tl.tensor,
+    GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr,
+    TILE: tl.constexpr, STEP: tl.constexpr, UNIT: tl.constexpr, MATH: tl.constexpr, CAUSAL: tl.constexpr,
+    PEEL: tl.constexpr, NEGATIVE: tl.constexpr,
+) -> None:  # fmt: skip
+    """With several splits, `out` and `lse` have a leading axis for them, and `out` is fp32."""
+    CHUNKS: tl.constexpr = (VALUE_DIM + VALUE_BLOCK - 1) // VALUE_BLOCK
+    chunk, program = tl.program_id(0) % CHUNKS, tl.program_id(0) // CHUNKS
+    split, program = program % splits, program // splits
+    tile, unit = tiles - 1 - program % tiles, program // tiles  # under a causal mask the last tile is longest
+    entry, kv_head = unit // kv_heads, unit % kv_heads
+    q_first, q_count, k_first, k_count = tile * 0, queries, tile * 0, keys
+    if q_ends is not None:
+        tile, q_first, q_count, k_first, k_count = find_packed(
+            tile, q_ends, queries, k_ends, keys, sequences, GROUP, TILE
+        )
+        if (q_count <= 0) | (tile * TILE >= q_count * GROUP):
+            return
+
+    row = tile * TILE + tl.arange(0, TILE)
+    token, head, live = row // GROUP, kv_head * GROUP + row % GROUP, row < q_count * GROUP
+    q_rows = address(q, entry, q_first + token, head, q_batch, q_seq, q_head, UNIT)
+    k = address(k, entry, k_first, kv_head, k_batch, k_seq, k_head, UNIT)
+    v = address(v, entry, k_first, kv_head, v_batch, v_seq, v_head, UNIT)
+    held = read(q_rows, live, 0, q_dim, DIM, BLOCK)
+
+    clear, seen = key_range(tile, q_count, k_count, GROUP, TILE, CAUSAL)
+    share = (seen + splits * STEP - 1) // (splits * STEP) * STEP
+    rate = tl.maximum(tl.abs(tl.cast(scale, tl.float32)) * LOG2_E, _LEAST_RATE)
+    sums = tl.zeros((TILE, VALUE_BLOCK), tl.float32)
+    top, total = tl.full((TILE,), _LOWEST, tl.float32), tl.zeros((TILE,), tl.float32)
+    low, high = split * share, tl.minimum(split * share + share, seen)
+    edge = tl.maximum(tl.minimum(clear // STEP * STEP, high), low) if PEEL else low
+    for MASKED in tl.static_range(0 if PEEL else 1, 2):
+        begin, end = edge if MASKED else low, high if MASKED else edge
+        for start in tl.range(begin, end, STEP, num_stages=1 if PEEL and MASKED else None):
+            real = before(k_count - start, STEP, MASKED)
+            k_rows, v_rows = rows_from(k, start, k_seq, UNIT, STEP), rows_from(v, start, v_seq, UNIT, STEP)
+            if DIM <= BLOCK:
+                scores = dot(held, tl.trans(read(k_rows, real, 0, k_dim, DIM, BLOCK)), None, MATH)
+            else:
+                scores = chunked_products(q_rows, live, q_dim, k_rows, real, k_dim, DIM, BLOCK, MATH)
+            if NEGATIVE:
+                scores = -scores
+            if MASKED and (PEEL or start + STEP > clear):
+                scores = hide(scores, clear - start, tile, GROUP, CAUSAL)
+            new_top = tl.maximum(top, tl.max(scores, 1) * rate)
+            weights, kept = tl.exp2(scores * rate - new_top[:, None]), tl.exp2(top - new_top)
+            top, total = new_top, total * kept + tl.sum(weights, 1)
+            values = read(v_rows, real, chunk * VALUE_BLOCK, v_dim, VALUE_DIM, VALUE_BLOCK)
+            sums = dot(weights.to(values.dtype), values, sums * kept[:, None], MATH)
+
+    empty, entry = total == 0, split.to(tl.int64) * batch + entry
+    total = tl.where(empty, 1.0, total)
+    out_row = (entry * queries + q_first + token) * kv_heads * GROUP + head
+    write(out, out_row, live, chunk * VALUE_BLOCK, sums * (1.0 / total)[:, None], VALUE_DIM)
+    at = lse + (entry * kv_heads * GROUP + head) * queries + q_first + token
+    if chunk == 0:
+        tl.store(at, tl.where(empty, float("-inf"), (top + tl.log2(total)) * LN_2), live)
+
+
+@triton.jit(do_not_specialize=["rows", "queries", "heads", "splits"])
+def attention_merge(
+    parts: tl.tensor, part_lse: tl.tensor, out: tl.tensor, lse: tl.tensor,
+    rows: tl.tensor, queries: tl.tensor, heads: tl.tensor, splits: tl.tensor,
+    VALUE_DIM: tl.constexpr, VALUE_BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Joins the splits of one row of the output, in a fixed order."""
+    row = tl.program_id(0).to(tl.int64)
+    at = (row // heads // queries * heads + row % heads) * queries + row // heads % queries
+    every = tl.arange(0, MOST_SPLITS).to(tl.int64)
+    logs = tl.load(part_lse + every * rows + at, every < splits, other=float("-inf"))
+    top = tl.maximum(tl.max(tl.where(logs == logs, logs, _LOWEST), 0), _LOWEST)
+    total = tl.sum(tl.exp(logs - top), 0)
+    sums = tl.zeros((8, VALUE_BLOCK), tl.float32)
+    for start in range(0, splits, 8):
+        split = (start + tl.arange(0, 8)).to(tl.int64)
+        weights = tl.exp(tl.load(part_lse + split * rows + at, split < splits, other=float("-inf")) - top)
+        part = read(parts + (split * rows + row) * VALUE_DIM, split < splits, 0, 1, VALUE_DIM, VALUE_BLOCK)
+        sums += part * weights[:, None]
+    empty, channel = total == 0, tl.arange(0, VALUE_BLOCK)
+    total = tl.where(empty, 1.0, total)
+    tl.store(out + row * VALUE_DIM + channel, (tl.sum(sums, 0) / total).to(out.dtype.element_ty), channel < VALUE_DIM)
+    tl.store(lse + at, tl.where(empty, float("-inf"), top + tl.log(total)))

@@ -1,1 +1,0 @@
-"""Root-mean-square normalisation. What it shares with LayerNorm is in `norms`."""
