@@ -74,7 +74,7 @@ def _updating(kernel: Kernel, written: list[int], spans: dict[int, int], launch:
         for a, b, before, after in limits:
             if before < (distance := args[b].data_ptr() - args[a].data_ptr()) < after:
                 if not distance:
-                    raise InputError(f"{kernel.name} updates its tensors in place, but two of them share their memory")
+                    raise InputError(f"{kernel.name} updates its tensors in place, but two share their memory")
                 return kernel.call_reference(*args)
         results = launch(*args)
         torch.autograd.graph.increment_version([args[at] for at in written])

@@ -27,7 +27,7 @@ def real_number(name: str, value: Any) -> float:
     if isinstance(value, torch.SymFloat | torch.SymInt):
         return torch.sym_float(value)
     if isinstance(value, Tensor | str | bytes | complex) or not hasattr(value, "__float__"):
-        raise InputError(f"{name} must be a number, not {value!r:.50}")
+        raise InputError(f"{name} must be a finite number, not {value!r:.50}")
     return float(value)
 
 

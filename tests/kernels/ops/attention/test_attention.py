@@ -196,7 +196,7 @@ def test_a_nan_stays_in_its_packed_sequence(under):
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("readable", [True, False], ids=["as on the CPU", "as on a GPU"])
 def test_a_nan_stays_in_its_packed_sequence_in_fp64(monkeypatch, readable, causal):
-    monkeypatch.setattr(reference, "_ends_are_readable", lambda device: readable)
+    monkeypatch.setattr(reference, "is_readable", lambda *ends: readable)
     _a_nan_stays_in_its_sequence(torch.float64, "cpu", causal)
     inputs, ends = random_inputs(1, 10, 10, 4, 2, 16, 16, dtype=torch.float64), [0, 3, 3, 8]
     ours = partial(attend, cu_seqlens=torch.tensor(ends), causal=causal)
