@@ -4,7 +4,7 @@ TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
 ROOTS := $(CURDIR)/kernels:$(CURDIR)/tuner:$(CURDIR)/server:$(CURDIR)/dashboards
-LAUNCH_TESTS := tests/measure/test_launcher.py tests/measure/test_compile.py tests/measure/test_cuda.py
+LAUNCH_TESTS := tests/tuner/measure/test_launcher.py tests/tuner/aot/test_compile.py tests/tuner/measure/test_cuda.py
 
 .PHONY: demo test test-full test-oldest-triton lint gpu-check
 .NOTPARALLEL: # the targets share one environment

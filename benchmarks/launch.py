@@ -21,7 +21,7 @@ import triton.language as tl
 from timing import DEVICE, heading, row
 
 import fusetune_kernels as fk
-from fusetune.measure.targets import TARGETS
+from fusetune.aot.targets import TARGETS
 from fusetune_kernels.ops.rope.triton.kernel import _rope
 from fusetune_kernels.runtime.dispatch import force
 

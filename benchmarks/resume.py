@@ -14,9 +14,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from fusetune.execute.outcomes import DEFAULT_TRIALS
-from fusetune.measure import Bench
+from fusetune.measure import Worker
 from fusetune.store import Batch, Findings, open_store
+from fusetune.sweep.outcomes import DEFAULT_TRIALS
 from fusetune_core.records import Round, Run, Trial
 from fusetune_core.types import Config
 from fusetune_kernels.registry import find_kernel
@@ -49,14 +49,14 @@ def prepare(folder: Path, count: int) -> None:
     sizes, reference = list(range(1024, 1024 + count)), f"{folder / 'double.py'}:double"
     (folder / "sweep.yaml").write_text(json.dumps({"kernel": "double.py:double", "axes": {"n": sizes}}))
     kernel, configs = find_kernel(reference), [Config.of("own", {"step": step}) for step in range(DEFAULT_TRIALS)]
-    with Bench("cpu") as bench, open_store(folder / "fusetune.db", create=True) as store:
-        run, findings = Run(bench.device, "made up"), []
+    with Worker("cpu") as worker, open_store(folder / "fusetune.db", create=True) as store:
+        run, findings = Run(worker.device, "made up"), []
 
         def timed(count: int, samples: int) -> tuple[Trial, ...]:
             return tuple(Trial(run.id, configs[at], "ok", (1e-6 * (1 + at),) * samples) for at in range(count))
 
         for size in sizes[: count * 9 // 10]:
-            study = bench.study(reference, kernel.problem({"n": size}))
+            study = worker.study(reference, kernel.problem({"n": size}))
             findings.append(Findings(study, timed(DEFAULT_TRIALS, 6), [Round(run.id, timed(5, 60))], run.started))
         store.ingest(Batch([run], findings))
 

@@ -20,12 +20,12 @@ from pathlib import Path
 import torch
 
 import fusetune_kernels as fk
-from fusetune.execute.outcomes import DEFAULT_TRIALS, Outcome, Settings, Silent
-from fusetune.execute.sweep import Sweep
-from fusetune.measure import Bench
+from fusetune.aot.worker import PrecompilingWorker
 from fusetune.plan import Job
-from fusetune.select import Standings, build_table
+from fusetune.select import Comparisons, build_table
 from fusetune.store import open_store
+from fusetune.sweep.outcomes import DEFAULT_TRIALS, Outcome, Settings, Silent
+from fusetune.sweep.sweep import Sweep
 from fusetune_core.lookup import Index
 from fusetune_core.table import Table
 from fusetune_core.types import Config, Problem
@@ -78,38 +78,42 @@ planted = fk.Kernel(
 )
 
 
-def sweep(bench: Bench, reference: str, problems: Sequence[Problem], db: Path, settings: Settings) -> list[Outcome]:
+def sweep(
+    worker: PrecompilingWorker, reference: str, problems: Sequence[Problem], db: Path, settings: Settings
+) -> list[Outcome]:
     with open_store(db, create=True) as store:
-        report = Sweep([Job(reference, each) for each in problems], [bench], store, settings, Silent()).run()
+        report = Sweep([Job(reference, each) for each in problems], [worker], store, settings, Silent()).run()
     if report.interrupted or len(report.having("tuned")) < len(problems):
         sys.exit(f"a sweep did not finish: {report.error or [each.reason for each in report.outcomes]}")
     return report.outcomes
 
 
-def later(bench: Bench, reference: str, problem: Problem, config: Config, other: Config) -> tuple[float, float]:
+def later(
+    worker: PrecompilingWorker, reference: str, problem: Problem, config: Config, other: Config
+) -> tuple[float, float]:
     """A config's seconds and its speed-up over another, from a round that had no part in choosing either."""
-    standings = Standings(bench.round(reference, problem, [config, other], "later"))
-    return standings.times[config].value, standings.speedup(config, other).value
+    comparisons = Comparisons(worker.round(reference, problem, [config, other], "later"))
+    return comparisons.times[config].value, comparisons.speedup(config, other).value
 
 
-def identical(bench: Bench, folder: Path, sweeps: int) -> Iterator[Row]:
+def identical(worker: PrecompilingWorker, folder: Path, sweeps: int) -> Iterator[Row]:
     false = 0
     for seed in range(sweeps):
-        [outcome] = sweep(bench, PLANTED, [planted.problem({})], folder / f"same-{seed}.db", Settings(seed=seed))
+        [outcome] = sweep(worker, PLANTED, [planted.problem({})], folder / f"same-{seed}.db", Settings(seed=seed))
         false += outcome.decision.winner != outcome.study.default
     yield f"{CONFIGS} identical configs: a winner is declared over the default", "at most 5%", share(false, sweeps)
 
 
-def true_gain(bench: Bench, folder: Path, sweeps: int) -> Iterator[Row]:
+def true_gain(worker: PrecompilingWorker, folder: Path, sweeps: int) -> Iterator[Row]:
     found = gain_covered = time_covered = 0
     with neighbours():
         for seed in range(sweeps):
             fast = 1 + seed % (CONFIGS - 1)
             problem = planted.problem({"fast": fast})
-            [outcome] = sweep(bench, PLANTED, [problem], folder / f"gain-{seed}.db", Settings(seed=seed))
+            [outcome] = sweep(worker, PLANTED, [problem], folder / f"gain-{seed}.db", Settings(seed=seed))
             decision = outcome.decision
             if decision.winner.params["index"] == fast:
-                seconds, gain = later(bench, PLANTED, problem, decision.winner, outcome.study.default)
+                seconds, gain = later(worker, PLANTED, problem, decision.winner, outcome.study.default)
                 found += 1
                 gain_covered += decision.over_default.low <= gain <= decision.over_default.high
                 time_covered += decision.time.low <= seconds <= decision.time.high
@@ -136,11 +140,11 @@ def recovery(folder: Path, points: Sequence[dict], trials: int) -> Iterator[Row]
     reference, passes = f"{source}:copy", []
     for text in (ROPE_COPY, ROPE_COPY + "EDITED = True\n"):
         source.write_text(text)
-        with Bench("cpu") as bench:
+        with PrecompilingWorker("cpu") as worker:
             problems = [find_kernel(reference).problem(point) for point in points]
-            passes.append(sweep(bench, reference, problems, db, Settings(trials)))
+            passes.append(sweep(worker, reference, problems, db, Settings(trials)))
             gains = [
-                later(bench, reference, old.problem, old.decision.winner, new.decision.winner)[1]
+                later(worker, reference, old.problem, old.decision.winner, new.decision.winner)[1]
                 for old, new in zip(passes[0], passes[-1], strict=True)
                 if len(passes) > 1
             ]
@@ -150,17 +154,17 @@ def recovery(folder: Path, points: Sequence[dict], trials: int) -> Iterator[Row]
     yield "the recovered winners' time over the old winners'", "", f"{statistics.geometric_mean(gains):.3f}×"
 
 
-def leave_one_out(bench: Bench, folder: Path, points: Sequence[dict], trials: int) -> Iterator[Row]:
+def leave_one_out(worker: PrecompilingWorker, folder: Path, points: Sequence[dict], trials: int) -> Iterator[Row]:
     """Each problem's own winner against the config that lookup gives when its entry is taken out of the table."""
     rope, db, regrets = find_kernel("rope"), folder / "regret.db", []
-    sweep(bench, "rope", [rope.problem(point) for point in points], db, Settings(trials))
+    sweep(worker, "rope", [rope.problem(point) for point in points], db, Settings(trials))
     with open_store(db) as store:
         entries = build_table(store).entries
     for entry in entries:
         problem, rest = entry.problem, Index(Table(other for other in entries if other is not entry), entry.device)
         lender = rest.find(problem, partial(rope.accepts, problem, entry.device))
         lent = lender.config if lender else rope.default(problem, entry.device)
-        regrets.append(0.0 if lent == entry.config else later(bench, "rope", problem, entry.config, lent)[1] - 1)
+        regrets.append(0.0 if lent == entry.config else later(worker, "rope", problem, entry.config, lent)[1] - 1)
     result = f"{statistics.median(regrets):.1%} (worst {max(regrets):.1%}, {len(regrets)} shapes)"
     yield "a RoPE shape is left out of the table: median regret", "within 5%", result
 
@@ -186,17 +190,17 @@ def main() -> None:
     smoke, trials = options.smoke, 5 if options.smoke else DEFAULT_TRIALS
     changed = rope_points([8], ["none"]) if smoke else rope_points([64, 512], ["none", "2-3"])
     ladder = rope_points([8, 16], ["none"]) if smoke else rope_points([4, 16, 64, 128, 256, 512, 1024], ["none", "0-1"])
-    with tempfile.TemporaryDirectory() as name, Bench("cpu") as bench:
+    with tempfile.TemporaryDirectory() as name, PrecompilingWorker("cpu") as worker:
         cases = {
-            "identical": identical(bench, Path(name), 1 if smoke else 100),
-            "gain": true_gain(bench, Path(name), 1 if smoke else 30),
+            "identical": identical(worker, Path(name), 1 if smoke else 100),
+            "gain": true_gain(worker, Path(name), 1 if smoke else 30),
             "recovery": recovery(Path(name), changed, trials),
-            "regret": leave_one_out(bench, Path(name), ladder, trials),
-            "busy": trust_busy.busy(bench, smoke),
-            "quiet": trust_busy.quiet(bench, smoke),
+            "regret": leave_one_out(worker, Path(name), ladder, trials),
+            "busy": trust_busy.busy(worker, smoke),
+            "quiet": trust_busy.quiet(worker, smoke),
             "overhead": trust_busy.overhead(options.against, smoke),
         }
-        print(f"On {bench.device}:\n\n| case | target | result |\n|---|---|---|")
+        print(f"On {worker.device}:\n\n| case | target | result |\n|---|---|---|")
         for row in itertools.chain.from_iterable(cases[case] for case in options.only or cases):
             print(f"| {' | '.join(row)} |", flush=True)
 

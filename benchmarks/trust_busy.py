@@ -12,12 +12,12 @@ from pathlib import Path
 
 import psutil
 
-from fusetune.execute.outcomes import Outcome, Settings, Silent
-from fusetune.execute.sweep import Sweep
-from fusetune.measure import Bench
+from fusetune.aot.worker import PrecompilingWorker
 from fusetune.plan import Job
-from fusetune.select import Standings
+from fusetune.select import Comparisons
 from fusetune.store import open_store
+from fusetune.sweep.outcomes import Outcome, Settings, Silent
+from fusetune.sweep.sweep import Sweep
 from fusetune_core.records import Round
 from fusetune_kernels.registry import find_kernel
 
@@ -32,12 +32,12 @@ TRIALS = 6
 SPIN = "import os\nparent = os.getppid()\nwhile os.getppid() == parent: pass"
 
 
-def sweep(bench: Bench, smoke: bool) -> tuple[list[Outcome], list[Round], float]:
+def sweep(worker: PrecompilingWorker, smoke: bool) -> tuple[list[Outcome], list[Round], float]:
     """A sweep into a new database, with its rounds and its seconds. The same configs are tried every time."""
     jobs = [Job(name, find_kernel(name).problem(point)) for name, point in POINTS[: 1 if smoke else None]]
     with tempfile.TemporaryDirectory() as folder, open_store(Path(folder, "sweep.db"), create=True) as store:
         began = time.perf_counter()
-        report = Sweep(jobs, [bench], store, Settings(2 if smoke else TRIALS, "random"), Silent()).run()
+        report = Sweep(jobs, [worker], store, Settings(2 if smoke else TRIALS, "random"), Silent()).run()
         seconds = time.perf_counter() - began
         if len(report.having("tuned")) < len(jobs):
             sys.exit(f"a sweep did not finish: {report.error or [each.reason for each in report.outcomes]}")
@@ -59,9 +59,9 @@ def busy_cores() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def one_core(bench: Bench) -> Iterator[None]:
+def one_core(worker: PrecompilingWorker) -> Iterator[None]:
     def hold(cores: set[int]) -> None:
-        for thread in psutil.Process(bench._worker._process.pid).threads():
+        for thread in psutil.Process(worker._worker._process.pid).threads():
             os.sched_setaffinity(thread.id, cores)
 
     hold({min(os.sched_getaffinity(0))})
@@ -71,39 +71,39 @@ def one_core(bench: Bench) -> Iterator[None]:
         hold(os.sched_getaffinity(0))
 
 
-def errors(bench: Bench, outcome: Outcome) -> list[float]:
+def errors(worker: PrecompilingWorker, outcome: Outcome) -> list[float]:
     """How many times too high or too low each of its speed-ups is, by a round on the quiet machine."""
     problem, decision, default = outcome.problem, outcome.decision, outcome.study.default
-    baselines = find_kernel(problem.kernel).baselines(problem, bench.device)
+    baselines = find_kernel(problem.kernel).baselines(problem, worker.device)
     for _ in range(5):
-        if not (round_ := bench.round(problem.kernel, problem, [decision.winner, default, *baselines], "")).noise:
+        if not (round_ := worker.round(problem.kernel, problem, [decision.winner, default, *baselines], "")).noise:
             break
     else:
         sys.exit(f"this case needs a quiet machine to compare with, and {round_.noise}")
-    standings = Standings(round_)
-    best_torch = standings.fastest([config for config in baselines if config in standings.times])
+    comparisons = Comparisons(round_)
+    best_torch = comparisons.fastest([config for config in baselines if config in comparisons.times])
     claims = ((decision.over_default, default), (decision.over_torch, best_torch))
-    ratios = [claim.value / standings.speedup(decision.winner, over).value for claim, over in claims if claim]
+    ratios = [claim.value / comparisons.speedup(decision.winner, over).value for claim, over in claims if claim]
     return [max(ratio, 1 / ratio) for ratio in ratios]
 
 
-def busy(bench: Bench, smoke: bool) -> Iterator[Row]:
-    sweep(bench, smoke)  # compiles
-    *_, usual = sweep(bench, smoke)
-    loads = {"a busy process on every core": busy_cores, "all the threads held on one core": lambda: one_core(bench)}
+def busy(worker: PrecompilingWorker, smoke: bool) -> Iterator[Row]:
+    sweep(worker, smoke)  # compiles
+    *_, usual = sweep(worker, smoke)
+    loads = {"a busy process on every core": busy_cores, "all the threads held on one core": lambda: one_core(worker)}
     for case, load in loads.items():
         with load():
-            sweeps = [sweep(bench, smoke) for _ in range(1 if smoke else 2)]
+            sweeps = [sweep(worker, smoke) for _ in range(1 if smoke else 2)]
         outcomes = [outcome for found, _, _ in sweeps for outcome in found]
-        off = [error for outcome in outcomes if not outcome.noise for error in errors(bench, outcome)]
+        off = [error for outcome in outcomes if not outcome.noise for error in errors(worker, outcome)]
         flagged = f"{sum(bool(outcome.noise) for outcome in outcomes)} of {len(outcomes)} flagged"
         result = f"{max(off):.2f}× ({flagged})" if off else flagged
         yield f"{case}: the worst unflagged speed-up, from its quiet value", "at most 1.5×", result
         yield "that sweep's time over a quiet one's", "", f"{statistics.mean(s for *_, s in sweeps) / usual:.1f}×"
 
 
-def quiet(bench: Bench, smoke: bool) -> Iterator[Row]:
-    rounds = [each for _ in range(1 if smoke else 14) for each in sweep(bench, smoke)[1]]
+def quiet(worker: PrecompilingWorker, smoke: bool) -> Iterator[Row]:
+    rounds = [each for _ in range(1 if smoke else 14) for each in sweep(worker, smoke)[1]]
     flagged = sum(bool(each.noise) for each in rounds)
     yield "a quiet machine: rounds that are flagged", "at most 1 in 20", f"{flagged} of {len(rounds)}"
 
@@ -138,9 +138,9 @@ def _sweeper(root: Path, smoke: bool) -> subprocess.Popen[str]:
 
 
 def _serve(words: Sequence[str]) -> None:
-    with Bench("cpu") as bench:
+    with PrecompilingWorker("cpu") as worker:
         for _ in sys.stdin:
-            print(sweep(bench, "--smoke" in words)[2], flush=True)
+            print(sweep(worker, "--smoke" in words)[2], flush=True)
 
 
 if __name__ == "__main__":

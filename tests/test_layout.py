@@ -36,21 +36,22 @@ def test_the_public_names():
     assert all(callable(getattr(fk, name)) for name in fk.__all__)
 
 
-def test_every_kernels_folder_has_the_same_files():
-    assert len(BUILT_IN) == 5
-    for name in BUILT_IN:
-        files = {path.stem for path in (ROOT / "kernels/fusetune_kernels" / name).glob("*.py")}
-        assert files >= {"api", "reference", "gpu", "cpu", "native", "tuning", "presets"}, name
+def test_every_operations_folder_has_the_same_files():
+    folders = [path.parent for path in (ROOT / "kernels/fusetune_kernels/ops").glob("*/__init__.py")]
+    assert folders
+    for folder in folders:
+        files = {path.stem for path in folder.iterdir()}
+        assert files >= {"api", "reference", "description", "triton", "numba", "torch", "presets"}, folder.name
 
 
 def test_the_tuner_names_no_kernel():
     assert [found for found in constants("tuner", "server", "dashboards") if found[1] in BUILT_IN] == []
 
 
-def test_only_measuring_asks_what_kind_of_device_it_is_on():
+def test_only_measuring_and_compiling_ask_what_kind_of_device_it_is_on():
     asking = {path for path, text in constants("tuner", "server", "dashboards") if text in ("cuda", "cpu")}
     asking |= {path for path in (ROOT / "tuner").rglob("*.py") if re.search(r"torch\.cuda|is_cuda", path.read_text())}
-    assert {path.relative_to(ROOT).parts[2] for path in asking} == {"measure"}
+    assert {path.relative_to(ROOT).parts[2] for path in asking} == {"measure", "aot", "doctor.py"}
 
 
 def test_the_core_needs_only_the_standard_library():

@@ -1,7 +1,9 @@
 """Keeps the import paths of earlier releases working. Pickled models name some of them."""
 
 import importlib
+import pkgutil
 import sys
+from collections.abc import Callable
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -13,6 +15,11 @@ MOVED = {
     "fusetune_kernels.custom": "fusetune_kernels.external",
     "fusetune_kernels.custom.decorator": "fusetune_kernels.external.decorator",
     "fusetune_kernels.runtime.observe": "fusetune_kernels.runtime.tracing",
+    "fusetune.execute": "fusetune.sweep",
+}
+RENAMED = {
+    "fusetune.measure.Bench": "fusetune.aot.worker:PrecompilingWorker",
+    "fusetune.select.Standings": "fusetune.stats.verdict:Comparisons",
 }
 for _old, _new in {
     "attention": "attention",
@@ -33,6 +40,17 @@ class _Moved(MetaPathFinder, Loader):
 
     def exec_module(self, module: ModuleType) -> None:
         vars(module)["__getattr__"] = importlib.import_module(MOVED[module.__name__]).__getattribute__
+
+
+def renamed(module: str) -> Callable[[str], Any]:
+    """Returns a `__getattr__` for a module that has names in RENAMED."""
+
+    def find(name: str) -> Any:
+        if f"{module}.{name}" not in RENAMED:
+            raise AttributeError(f"module {module!r} has no attribute {name!r}")
+        return pkgutil.resolve_name(RENAMED[f"{module}.{name}"])
+
+    return find
 
 
 def install() -> None:

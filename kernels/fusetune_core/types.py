@@ -14,6 +14,7 @@ Scalar = str | int | float | bool
 Params = Mapping[str, Any]
 
 PASSES = ("forward", "backward")
+STRATEGIES = ("model", "random", "exhaustive")  # of search
 TORCH = "torch"  # the implementation that every speed-up "over PyTorch" is measured against
 
 

@@ -15,8 +15,8 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from fusetune.measure import Bench
-from fusetune.measure.session import Session
+from fusetune.aot.worker import PrecompilingWorker
+from fusetune.measure.worker.runner import Runner
 
 UUIDS = ("aaaaaaaa-0000-0000-0000-000000000000", "bbbbbbbb-1111-1111-1111-111111111111")
 card = None  # the installed stand-in
@@ -207,13 +207,13 @@ def _checked(real, stand_in):
     return call
 
 
-class StandInSession(Session):
+class StandInRunner(Runner):
     def __init__(self, *args):
         Card().install(pytest.MonkeyPatch()).__enter__()
         super().__init__(*args)
 
 
-class StandInBench(Bench):
-    """A real bench and worker process, on the stand-in card."""
+class StandInWorker(PrecompilingWorker):
+    """A real worker and worker process, on the stand-in card."""
 
-    _SESSION = "support.cuda:StandInSession"
+    _RUNNER = "support.cuda:StandInRunner"

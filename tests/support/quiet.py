@@ -7,17 +7,18 @@ import subprocess
 import sys
 from pathlib import Path
 
-from fusetune.measure import Bench, contention
+from fusetune.measure import Worker
+from fusetune.measure.timing import contention
 
-SESSION = "support.quiet:session"
+RUNNER = "support.quiet:runner"
 NOWHERE = Path(__file__).with_name("no-proc")
 
 
-def session(*args):
-    from fusetune.measure.session import Session
+def runner(*args):
+    from fusetune.measure.worker.runner import Runner
 
     contention.PROC = NOWHERE
-    return Session(*args)
+    return Runner(*args)
 
 
 @contextlib.contextmanager
@@ -50,5 +51,5 @@ class Surroundings:
 
 def main():
     """As `python -m fusetune`."""
-    Bench._SESSION = SESSION
+    Worker._RUNNER = RUNNER
     runpy.run_module("fusetune", run_name="__main__", alter_sys=True)

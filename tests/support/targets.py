@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fusetune.measure.targets import TARGETS
+from fusetune.aot.targets import TARGETS
 from fusetune_core.types import Config
 from fusetune_kernels.registry import find_kernel
 
@@ -61,7 +61,7 @@ def matmul_precision(precision):
 
 
 def _record(name, point, arch, params, calls=1):
-    from fusetune.measure import standin
+    from fusetune.aot import standin
 
     driver = standin.activate(arch)
     kernel = find_kernel(name)
@@ -106,7 +106,7 @@ def _launches(*args):
 
 
 def _inspect(name, point, arch, params, precision):
-    from fusetune.measure.binaries import usage
+    from fusetune.aot.binaries import usage
 
     with matmul_precision(precision):
         launched = _record(name, point, arch, params)
@@ -116,7 +116,7 @@ def _inspect(name, point, arch, params, precision):
 
 
 def _joint_usage(*args):
-    from fusetune.measure.binaries import joint_usage
+    from fusetune.aot.binaries import joint_usage
 
     return joint_usage([each.binary for each in _record(*args)])
 

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from fusetune.measure.expected import Expected, outputs_of
+from fusetune.measure.check.expected import Expected, outputs_of
 from fusetune_kernels.registry import find_kernel
 from support.targets import inspect, joint_usage
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from fusetune.measure.expected import outputs_of
-from fusetune.measure.tensors import Copy
+from fusetune.measure.check.expected import outputs_of
+from fusetune.measure.check.tensors import Copy
 from fusetune_kernels.registry import find_kernel
 from support.implementations import HAS_GPU
 from support.targets import DEVICES

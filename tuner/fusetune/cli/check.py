@@ -31,24 +31,24 @@ def check(
     table = Table.read(path)
 
     from fusetune.cli.problems import print_problems
-    from fusetune.execute.recheck import Finding, recheck
-    from fusetune.measure import Bench, visible_devices
+    from fusetune.measure import Worker, visible_devices
     from fusetune.plan.grids import locate
     from fusetune.plan.request import installed
+    from fusetune.sweep.recheck import Finding, recheck
     from fusetune_dashboards import units
 
     chosen = [locate(reference) for reference in kernel_references(kernels)]
     known = {found.kernel.name: found for found in chosen or installed([])}
-    with Bench(device or visible_devices()[0], force=force, timeout=timeout) as bench:
-        entries = [e for e in table.entries if e.device == bench.device and (not chosen or e.problem.kernel in known)]
+    with Worker(device or visible_devices()[0], force=force, timeout=timeout) as worker:
+        entries = [e for e in table.entries if e.device == worker.device and (not chosen or e.problem.kernel in known)]
         if not entries:
             held = ", ".join(sorted({f"{e.problem.kernel} on {e.device}" for e in table.entries})) or "no entries"
-            raise InputError(f"{path} has nothing to check on {bench.device}. It holds: {held}")
+            raise InputError(f"{path} has nothing to check on {worker.device}. It holds: {held}")
         for name, environment in dict.fromkeys((entry.problem.kernel, entry.environment) for entry in entries):
-            if name in known and (cause := known[name].kernel.changes_since(environment, bench.device)):
+            if name in known and (cause := known[name].kernel.changes_since(environment, worker.device)):
                 say(f"The entries for {name} are stale: {cause}.", err=True)
         findings = [
-            recheck(bench, found.reference, found.kernel, table, entry, tolerance / 100)
+            recheck(worker, found.reference, found.kernel, table, entry, tolerance / 100)
             if (found := known.get(entry.problem.kernel))
             else Finding(entry, "skipped", "not an installed kernel: give it with --kernel FILE.py:NAME")
             for entry in entries
@@ -70,7 +70,7 @@ def check(
                 for finding in own
             ]
             columns = (">in the table", ">now", ">vs default", "verdict")
-            print_problems(f"{name} on {bench.device}", [finding.entry.problem for finding in own], columns, rows)
+            print_problems(f"{name} on {worker.device}", [finding.entry.problem for finding in own], columns, rows)
         say(", ".join(f"{count:,} {verdict}" for verdict, count in sorted(verdicts.items())) + ".")
     if verdicts["noisy"]:
         say(f"The machine is busy, so this cannot tell for {verdicts['noisy']:,} of {len(findings):,}.", err=True)

@@ -12,7 +12,7 @@ from fusetune.cli.planning import ANY_FLAG, AXES_HELP, Kernels, Model, Words, pl
 from fusetune_core.errors import InputError
 
 if TYPE_CHECKING:
-    from fusetune.measure.orders import Compiled, Piece
+    from fusetune.measure.worker.messages import Compiled, CompileRequest
 
 _TIMEOUT = 600.0  # seconds for one config: no device is waiting
 _COLUMNS = ("target", "config", "status", ">registers", ">spill, B", ">shared, B", ">load, bits", ">store, bits")
@@ -42,7 +42,7 @@ def compile_(
     """
     plan = plan_from(context, words, kernels, model)
 
-    from fusetune.measure.targets import find_target
+    from fusetune.aot.targets import find_target
 
     archs = list(dict.fromkeys(find_target(name).device.arch for listed in target for name in listed.split(",")))
     if everything and trials is not None:
@@ -51,17 +51,17 @@ def compile_(
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
-    from fusetune.execute.outcomes import DEFAULT_TRIALS
-    from fusetune.measure.ahead import compile_pieces, is_default, pieces_for
+    from fusetune.aot.ahead import compile_requests, is_default, requests_for
     from fusetune.store import open_store
+    from fusetune.sweep.outcomes import DEFAULT_TRIALS
 
-    pieces = (
-        piece
+    requests = (
+        request
         for job, arch in itertools.product(plan.jobs, archs)
         for count in [None if everything else trials or job.trials or DEFAULT_TRIALS]
-        for piece in pieces_for(job.reference, job.problem, arch, count, plan.strategy or "model", plan.seed or 0)
+        for request in requests_for(job.reference, job.problem, arch, count, plan.strategy or "model", plan.seed or 0)
     )
-    if (first := next(pieces, None)) is None:
+    if (first := next(requests, None)) is None:
         raise InputError("nothing to compile: no problem here has a Triton implementation, or Triton is not installed")
     results = []
     console = Console(stderr=True)
@@ -70,9 +70,9 @@ def compile_(
     places = {job.problem: place for place, job in enumerate(plan.jobs)}
     with open_store(db, create=True) as store, bar:
         task = bar.add_task("", total=len(places))
-        for piece, compiled in compile_pieces(itertools.chain([first], pieces), archs, store, jobs, _TIMEOUT):
-            results.append((piece, compiled, is_default(piece)))
-            bar.update(task, completed=places[piece.problem])
+        for request, compiled in compile_requests(itertools.chain([first], requests), archs, store, jobs, _TIMEOUT):
+            results.append((request, compiled, is_default(request)))
+            bar.update(task, completed=places[request.problem])
     results.sort(key=lambda r: (places[r[0].problem], archs.index(r[0].arch), not r[2], r[0].config.key))
     if as_json:
         print_json([_as_json(*result) for result in results])
@@ -83,23 +83,23 @@ def compile_(
         raise typer.Exit(1)
 
 
-def _as_json(piece: "Piece", compiled: "Compiled", default: bool) -> dict[str, object]:
-    head = {"problem": piece.problem.to_json(), "target": piece.arch, "config": piece.config.to_json()}
+def _as_json(request: "CompileRequest", compiled: "Compiled", default: bool) -> dict[str, object]:
+    head = {"problem": request.problem.to_json(), "target": request.arch, "config": request.config.to_json()}
     return {**head, "default": default, **asdict(compiled)}
 
 
-def _print(results: list[tuple["Piece", "Compiled", bool]]) -> None:
+def _print(results: list[tuple["CompileRequest", "Compiled", bool]]) -> None:
     import triton
 
     for problem, group in itertools.groupby(results, key=lambda result: result[0].problem):
         rows = []
         reasons: dict[str, str] = {}
-        for piece, c, default in group:
+        for request, c, default in group:
             figures = (c.registers, c.spill_bytes, c.shared_bytes, c.load_bits, c.store_bits)
-            name = f"{piece.config}{' (default)' * default}"
-            rows.append((piece.arch, name, c.status, *("" if n is None else f"{n:,}" for n in figures)))
+            name = f"{request.config}{' (default)' * default}"
+            rows.append((request.arch, name, c.status, *("" if n is None else f"{n:,}" for n in figures)))
             if c.status != "ok":
-                reasons.setdefault(c.status, f"the first {c.status}, {piece.config} for {piece.arch}: {c.message}")
+                reasons.setdefault(c.status, f"the first {c.status}, {request.config} for {request.arch}: {c.message}")
         say(problem)
         print_table(_COLUMNS, rows)
         for reason in reasons.values():

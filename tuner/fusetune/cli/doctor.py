@@ -10,7 +10,7 @@ from fusetune.cli.program import as_typed, other_tune, program_name
 
 def doctor(as_json: Json = False) -> None:
     """Say what this machine can do, and how to fix what it cannot. Exits 1 if a sweep here would fail."""
-    from fusetune.measure.doctor import Finding, examine
+    from fusetune.doctor import Finding, examine
 
     fix = "type `fusetune`, which is the same program as our `tune`"
     clash = [Finding("note", "command", whose, fix)] if (whose := other_tune()) else []

@@ -45,7 +45,7 @@ def kernel_references(kernels: list[str] | None) -> list[str]:
 def plan_from(context: typer.Context, words: list[str] | None, kernels: list[str] | None, model: str | None) -> "Plan":
     """The plan that the command line asks for. Its notes are printed."""
     from fusetune.plan.inputs import read_input, refuse_huge_grid
-    from fusetune.plan.values import parse_words
+    from fusetune.plan.parsing import parse_words
 
     spec, axes = parse_words(words or ())
     references = kernel_references(kernels)

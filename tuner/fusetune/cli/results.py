@@ -38,7 +38,7 @@ def read_words(
     context: typer.Context, catalog: "Catalog", words: list[str] | None, kernel: str, device: str, environment: str = ""
 ) -> tuple[str | None, "Filter"]:
     """The one plain word among the arguments, if there is one, and the filter that the rest describe."""
-    from fusetune.plan.values import parse_words
+    from fusetune.plan.parsing import parse_words
     from fusetune.select.naming import checked
     from fusetune.store import Filter
 

@@ -17,16 +17,16 @@ from fusetune.cli.outputs import check_output, warn_of_suffix
 from fusetune.cli.planning import ANY_FLAG, AXES_HELP, Kernels, Model, Words, kernel_references, plan_from
 from fusetune.cli.program import program_name
 from fusetune.cli.streams import as_text
-from fusetune.plan import values
+from fusetune.plan import parsing
 from fusetune_core.errors import FusetuneError, InputError
 
 if TYPE_CHECKING:
-    from fusetune.execute.outcomes import Report, Settings, Watcher
-    from fusetune.execute.station import Measurer
     from fusetune.plan import Job
     from fusetune.store import Store
+    from fusetune.sweep.outcomes import Report, Settings, Watcher
+    from fusetune.sweep.workers import AnyWorker
 
-Opener = Callable[["Watcher", float], contextlib.AbstractContextManager[Sequence["Measurer"]]]
+Opener = Callable[["Watcher", float], contextlib.AbstractContextManager[Sequence["AnyWorker"]]]
 
 _CLOSING_SECONDS = 1.0  # the end of a budget is kept for the last samples, the report and Python's exit
 
@@ -77,7 +77,7 @@ def run(
     began = time.monotonic()
 
     with _sigterm_interrupts():
-        share = None if shard is None else values.parse_shard(shard)
+        share = None if shard is None else parsing.parse_shard(shard)
         if share:
             db = db or "fusetune-{}-of-{}.db".format(*share)
         db = DEFAULT_DB if db is None else db
@@ -88,22 +88,22 @@ def run(
             check_output(output, db, plan.inputs)
 
         from fusetune.cli.sweep_view import show_forecast
-        from fusetune.execute.cluster import ray_benches
-        from fusetune.execute.forecast import forecast
-        from fusetune.execute.local import local_benches
-        from fusetune.execute.outcomes import Settings
         from fusetune.plan import jobs as orders
         from fusetune.plan.specs import parse_strategy
+        from fusetune.sweep.cluster import ray_workers
+        from fusetune.sweep.forecast import forecast
+        from fusetune.sweep.local import local_workers
+        from fusetune.sweep.outcomes import Settings
 
-        seconds = plan.budget if budget is None else values.parse_budget(budget)
+        seconds = plan.budget if budget is None else parsing.parse_budget(budget)
         settings = Settings(
-            trials=None if trials is None else values.parse_trials(trials),
+            trials=None if trials is None else parsing.parse_trials(trials),
             strategy=(plan.strategy or "model") if strategy is None else parse_strategy(strategy),
-            seed=(plan.seed or 0) if seed is None else values.parse_seed(seed),
+            seed=(plan.seed or 0) if seed is None else parsing.parse_seed(seed),
             deadline=math.inf if seconds is None else began + seconds - min(_CLOSING_SECONDS, seconds / 10),
             command=_command(words, kernels, model, shard),
         )
-        jobs, devices = plan.jobs, values.split_list((device or "").lower())
+        jobs, devices = plan.jobs, parsing.split_list((device or "").lower())
         if share:
             jobs = orders.shard(jobs, *share)
         if seconds is not None and not plan.ranked:
@@ -119,9 +119,9 @@ def run(
             return
 
         if ray is None:
-            opener: Opener = partial(local_benches, devices, force, timeout)
+            opener: Opener = partial(local_workers, devices, force, timeout)
         else:
-            opener = partial(ray_benches, ray, force, timeout)
+            opener = partial(ray_workers, ray, force, timeout)
         with _swept(jobs, settings, opener, db, server, wal=shard is None) as (report, store):
             _conclude(report.in_order_of(plan.jobs), store, output, budgeted=seconds is not None, as_json=as_json)
 
@@ -132,17 +132,17 @@ def _swept(
 ) -> Iterator[tuple["Report", "Store"]]:
     """Runs the sweep and frees the devices. The database is opened only after them, and stays open."""
     from fusetune.cli.sweep_view import Display
-    from fusetune.execute.outcomes import Outcome, Report
-    from fusetune.execute.sweep import Sweep
     from fusetune.measure import OutOfTime
     from fusetune.store import open_store
+    from fusetune.sweep.outcomes import Outcome, Report
+    from fusetune.sweep.sweep import Sweep
 
     with contextlib.ExitStack() as storing:
         with Display() as display, contextlib.ExitStack() as measuring:
             try:
-                benches = measuring.enter_context(opener(display, settings.deadline))
+                workers = measuring.enter_context(opener(display, settings.deadline))
             except OutOfTime:
-                benches = []
+                workers = []
             store = storing.enter_context(open_store(db, create=True, wal=wal))
             if server:
                 from fusetune.remote import Sender
@@ -150,8 +150,8 @@ def _swept(
                 sender = Sender(store, server)
                 storing.callback(lambda: say(sender.summary(program_name()), err=True))
                 storing.enter_context(sender)
-            if benches:
-                report = Sweep(jobs, benches, store, settings, display).run()
+            if workers:
+                report = Sweep(jobs, workers, store, settings, display).run()
             else:
                 report = Report([Outcome(job.problem, None) for job in jobs])
         yield report, store

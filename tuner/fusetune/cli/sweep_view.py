@@ -22,8 +22,8 @@ from fusetune_core.types import Problem
 from fusetune_dashboards import units
 
 if TYPE_CHECKING:
-    from fusetune.execute.forecast import Forecast
-    from fusetune.execute.outcomes import Outcome, Report
+    from fusetune.sweep.forecast import Forecast
+    from fusetune.sweep.outcomes import Outcome, Report
 
 LISTED = 20  # problems named under each heading; --json has them all
 _REDRAW_SECONDS = 0.25
@@ -66,7 +66,7 @@ class Display:
         step = f"trial {done + 1}" + (f" of {trials}" if done < trials < math.inf else "")
         self._draw(description=printable(f"{step}: {_terse(study)}"))
 
-    def visited(self, outcome: Outcome, settled: int, total: int) -> None:
+    def updated(self, outcome: Outcome, settled: int, total: int) -> None:
         self._draw(completed=settled)
         if outcome.study and outcome.measured and not self._live:
             result = f", {units.duration(outcome.decision.time.value)}" if outcome.decision else ""

@@ -1,7 +1,10 @@
 """Checks and times configs in a worker process. Importing this package does not import torch."""
 
-from fusetune.measure.bench import Bench, has_device, visible_devices
+from fusetune.measure.check.memory import memory_needed
 from fusetune.measure.failures import OutOfTime, ProblemError
-from fusetune.measure.memory import memory_needed
+from fusetune.measure.worker.client import Worker, has_device, visible_devices
+from fusetune_core.moved import renamed
 
-__all__ = ["Bench", "OutOfTime", "ProblemError", "has_device", "memory_needed", "visible_devices"]
+__getattr__ = renamed(__name__)
+
+__all__ = ["OutOfTime", "ProblemError", "Worker", "has_device", "memory_needed", "visible_devices"]

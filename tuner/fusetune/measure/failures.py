@@ -7,17 +7,10 @@ from fusetune_core.errors import FusetuneError, InputError
 
 MAX_MESSAGE = 2000  # characters
 
-_LIBRARIES: tuple[str, ...] = (
-    "torch.",
-    "triton.",
-    "numba.",
-    "numpy.",
-    "llvmlite.",
-    "importlib.",
-    "contextlib.",
-    "fusetune.",
+_LIBRARIES = (
+    *("torch.", "triton.", "numba.", "numpy.", "llvmlite.", "importlib.", "contextlib.", "fusetune."),
+    *(f"fusetune_kernels.{name}." for name in ("external", "backends", "kernel", "runtime")),
 )
-_LIBRARIES += ("fusetune_kernels.external.", "fusetune_kernels.backends.", "fusetune_kernels.kernel.")
 _NO_MEMORY = ("can't allocate memory", "not enough memory", "out of memory", "too many resources requested")
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from fusetune.plan.documents import Document, read_document
 from fusetune.plan.jobs import check_size
-from fusetune.plan.values import split_list
+from fusetune.plan.parsing import split_list
 from fusetune_core.errors import InputError
 from fusetune_core.files import read_text
 from fusetune_core.shapes import read_shapes

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 from fusetune.plan.documents import Document, Keys
 from fusetune.plan.grids import Found, Grid, axis_named, blame, locate, parse_values
-from fusetune.plan.values import parse_budget, parse_seed, parse_trials, split_list, whole_number
-from fusetune.search import STRATEGIES
+from fusetune.plan.parsing import parse_budget, parse_seed, parse_trials, split_list, whole_number
 from fusetune_core.errors import InputError, unknown
+from fusetune_core.types import STRATEGIES
 
 FORMAT = 1
 _SWEEP_KEYS = ("kernel", "axes", "trials")

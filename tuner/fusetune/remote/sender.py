@@ -23,15 +23,15 @@ FLUSH_S = 20.0  # how long the end of a sweep waits for a server that has stoppe
 def push(store: Store, client: Client) -> Iterator[Added]:
     """Sends batches until none is left, giving the server's receipt for each."""
     limit = BATCH_TRIALS
-    while parcel := store.outbox.unsent(client.url, limit):
+    while outgoing := store.outbox.unsent(client.url, limit):
         try:
-            added = client.send(parcel.batch)
+            added = client.send(outgoing.batch)
         except TooLarge:
             if limit == 1:
                 raise
             limit //= 2
             continue
-        store.outbox.mark_sent(client.url, parcel.cursor)
+        store.outbox.mark_sent(client.url, outgoing.cursor)
         yield added
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from fusetune.search.walks import Point
+from fusetune.search.samplers import Point
 from fusetune_core.space import Space
 from fusetune_core.types import Scalar
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from fusetune.search.features import Features
-from fusetune.search.priors import Prior, nearest, opinions
-from fusetune.search.walks import Point, allowed, config_at
+from fusetune.search.priors import Prior, nearest, prior_models
+from fusetune.search.samplers import Point, allowed, config_at
 from fusetune_core.space import Space
 from fusetune_core.types import Config, Scalar
 
@@ -26,12 +26,12 @@ class Pool:
             for name, space in spaces.items()
         }
         self.encode = Features(spaces)
-        self.opinions = opinions(nearest(priors, spaces, first), self.locate, self.encode)
+        self.prior_models = prior_models(nearest(priors, spaces, first), self.locate, self.encode)
         self._numbers: dict[Point, int] = {}
         self._points: list[Point] = []
         self._neighbours: dict[int, np.ndarray] = {}
         self.features = np.zeros((0, len(self.encode.groups)))
-        self.speeds = np.zeros((0, len(self.opinions)))
+        self.speeds = np.zeros((0, len(self.prior_models)))
         self.open = np.zeros(0, bool)
 
     def locate(self, config: Config) -> Point | None:
@@ -67,9 +67,9 @@ class Pool:
                 rows.resize((stop + 512, *rows.shape[1:]), refcheck=False)
         self.features[start:stop] = self.encode(self._points[start:stop])
         self.open[start:stop] = True
-        configs = [self.config(number) for number in range(start, stop)] if self.opinions else []
-        for column, opinion in enumerate(self.opinions):
-            self.speeds[start:stop, column] = opinion.speeds(configs, self.features[start:stop])
+        configs = [self.config(number) for number in range(start, stop)] if self.prior_models else []
+        for column, model in enumerate(self.prior_models):
+            self.speeds[start:stop, column] = model.speeds(configs, self.features[start:stop])
 
     def neighbours(self, numbers: Iterable[int]) -> np.ndarray:
         """The valid configs that differ from any of these in one parameter."""

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from fusetune.search.features import Features
+from fusetune.search.samplers import Point
 from fusetune.search.surrogate import similarity
-from fusetune.search.walks import Point
 from fusetune_core.space import Space
 from fusetune_core.types import Config
 
@@ -28,7 +28,7 @@ class Prior:
     distance: float = 0.0
 
 
-class Opinion:
+class PriorModel:
     """One prior's view of any config, as a fraction of its best speed: measured where it can be, else estimated."""
 
     def __init__(self, prior: Prior, locate: Callable[[Config], Point | None], features: Features) -> None:
@@ -59,10 +59,12 @@ class Opinion:
         return speeds
 
 
-def opinions(priors: Iterable[Prior], locate: Callable[[Config], Point | None], features: Features) -> list[Opinion]:
+def prior_models(
+    priors: Iterable[Prior], locate: Callable[[Config], Point | None], features: Features
+) -> list[PriorModel]:
     """Those of the first priors that timed anything in today's space."""
-    every = (Opinion(prior, locate, features) for prior in priors)
-    return list(itertools.islice((opinion for opinion in every if opinion.favourites), MAX_PRIORS))
+    every = (PriorModel(prior, locate, features) for prior in priors)
+    return list(itertools.islice((model for model in every if model.favourites), MAX_PRIORS))
 
 
 def nearest(priors: Sequence[Prior], spaces: Mapping[str, Space], first: Sequence[Config]) -> Iterator[Prior]:

@@ -7,14 +7,12 @@ from collections.abc import Mapping, Sequence
 
 from threadpoolctl import ThreadpoolController
 
-from fusetune.search import walks
-from fusetune.search.guide import Guide
+from fusetune.search import samplers
+from fusetune.search.gp import GPSampler
 from fusetune.search.priors import Prior
 from fusetune_core.errors import unknown
 from fusetune_core.space import Space
-from fusetune_core.types import Config
-
-STRATEGIES = ("model", "random", "exhaustive")
+from fusetune_core.types import STRATEGIES, Config
 
 # The matrices are small, and BLAS threads that spin on after a product would disturb a CPU kernel being timed.
 _one_thread = functools.partial(ThreadpoolController().limit, limits=1, user_api="blas")
@@ -41,21 +39,23 @@ class Search:
         spaces = dict(spaces)
         first = [c for c in first if c.implementation in spaces and c.params in spaces[c.implementation]]
         self._first = iter(first)
-        walk = walks.in_order(spaces) if strategy == "exhaustive" else walks.shuffled(spaces, seed)
-        self._walk = (walks.config_at(spaces, point) for point in walk)
+        points = samplers.in_order(spaces) if strategy == "exhaustive" else samplers.shuffled(spaces, seed)
+        self._rest = (samplers.config_at(spaces, point) for point in points)
         with _one_thread():
-            self._guide = Guide(spaces, seed, priors, first) if strategy == "model" else None
+            self._gp = GPSampler(spaces, seed, priors, first) if strategy == "model" else None
         self._closed: set[Config] = set()
 
     def ask(self) -> Config | None:
         """The next config, or None when none is left. It may be called again before the last one is told."""
-        guided = iter(self._guide.propose, None) if self._guide else ()
+        modelled = iter(self._gp.propose, None) if self._gp else ()
         with _one_thread():
-            config = next((c for c in itertools.chain(self._first, guided, self._walk) if c not in self._closed), None)
+            config = next(
+                (c for c in itertools.chain(self._first, modelled, self._rest) if c not in self._closed), None
+            )
         if config is not None:
             self._closed.add(config)
-            if self._guide:
-                self._guide.expect(config)
+            if self._gp:
+                self._gp.expect(config)
         return config
 
     def tell(self, config: Config, seconds: float | None) -> None:
@@ -63,11 +63,11 @@ class Search:
         if seconds is not None and not 0 < seconds < math.inf:
             raise ValueError(f"a time is positive and finite, or None for a failure, not {seconds!r}")
         self._closed.add(config)
-        if self._guide:
-            self._guide.observe(config, seconds)
+        if self._gp:
+            self._gp.observe(config, seconds)
 
     def exclude(self, config: Config) -> None:
         """Never proposes this config, and learns nothing from that. It also withdraws one that was asked for."""
         self._closed.add(config)
-        if self._guide:
-            self._guide.exclude(config)
+        if self._gp:
+            self._gp.exclude(config)

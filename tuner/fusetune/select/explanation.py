@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from fusetune.select.export import build_entries
-from fusetune.select.lending import lender_for
-from fusetune.select.statistics import Interval, median_interval
-from fusetune.select.verdict import REJECTED, Standings, deciding_round
+from fusetune.select.nearest import nearest_entry
+from fusetune.stats.statistics import Interval, median_interval
+from fusetune.stats.verdict import REJECTED, Comparisons, deciding_round
 from fusetune_core.lookup import distance_to
 from fusetune_core.records import Study
 from fusetune_core.table import Entry, Table
@@ -92,12 +92,12 @@ def explain(store: Store, row: StudyRow) -> Explanation:
     rounds = store.rounds(row.id)
     round_ = deciding_round(rounds, rejected | banned.keys())
     overruled = rounds[-1].noise if rounds and round_ is not rounds[-1] else ""
-    standings, noisy = Standings(round_), bool(round_ and round_.noise)
+    comparisons, noisy = Comparisons(round_), bool(round_ and round_.noise)
     winner = row.decision.winner if row.decision else None
-    candidates = [_candidate(own, winner, standings, noisy, banned) for own in tried.values()]
+    candidates = [_candidate(own, winner, comparisons, noisy, banned) for own in tried.values()]
     candidates.sort(key=lambda c: (c.config != winner, not c.ratio, not c.time, c.noisy, c.time or (), c.config.key))
     others = [other for other in catalog.of_problem(study.problem) if other.id != row.id]
-    return Explanation(row, candidates, standings.confidence, rules, look_up(catalog, study), others, overruled)
+    return Explanation(row, candidates, comparisons.confidence, rules, look_up(catalog, study), others, overruled)
 
 
 def look_up(catalog: Catalog, study: Study) -> Answer:
@@ -114,7 +114,7 @@ def look_up(catalog: Catalog, study: Study) -> Answer:
         and not row.stale
     ]
     bans = [rule.ban for rule in catalog.rules if rule.kind == "ban"]
-    entry = lender_for(study, Table(build_entries(group, near=p), bans))
+    entry = nearest_entry(study, Table(build_entries(group, near=p), bans))
     if entry is None:
         return Answer("default", None, None)
     distance = distance_to(p, entry.problem)
@@ -122,22 +122,22 @@ def look_up(catalog: Catalog, study: Study) -> Answer:
 
 
 def _candidate(
-    rows: list[TrialRow], winner: Config | None, standings: Standings, noisy: bool, banned: dict[Config, str]
+    rows: list[TrialRow], winner: Config | None, comparisons: Comparisons, noisy: bool, banned: dict[Config, str]
 ) -> Candidate:
     trials = [row.trial for row in rows]
     config = trials[0].config
     if fault := next((trial for trial in trials if trial.status in REJECTED), None):
         return Candidate(config, fault.status, None, None, len(trials), fault.message)
-    if not trials[-1].samples and config != winner and config not in standings.times:
+    if not trials[-1].samples and config != winner and config not in comparisons.times:
         return Candidate(config, trials[-1].status, None, None, len(trials), trials[-1].message)
-    if (time := standings.times.get(config)) is None:
+    if (time := comparisons.times.get(config)) is None:
         last = min((row for row in reversed(rows) if row.trial.samples), key=lambda row: bool(row.noise))
         time, noisy = median_interval(last.trial.samples), bool(last.noise)
     verdict, ratio = "searched", None
-    if winner is not None and winner in standings.times and config in standings.times:
-        ratio = standings.speedup(winner, config)
+    if winner is not None and winner in comparisons.times and config in comparisons.times:
+        ratio = comparisons.speedup(winner, config)
         verdict = (
-            "slower" if standings.beats(winner, config) else "faster" if standings.beats(config, winner) else "tie"
+            "slower" if comparisons.beats(winner, config) else "faster" if comparisons.beats(config, winner) else "tie"
         )
     if config in banned:
         return Candidate(config, "banned", time, ratio, len(trials), banned[config], noisy)

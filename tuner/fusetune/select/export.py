@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
-from fusetune.select.verdict import Decision, Substitute
+from fusetune.stats.verdict import Decision, Substitute
 from fusetune_core.errors import InputError
 from fusetune_core.records import Study
 from fusetune_core.table import Entry, Table

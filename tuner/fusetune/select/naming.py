@@ -7,24 +7,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from fusetune_core.axes import Axis, dtype_name
+from fusetune.store.filters import means
 from fusetune_core.errors import InputError, unknown
 from fusetune_core.records import Study
 from fusetune_core.types import Config, Problem, spell
 
 if TYPE_CHECKING:
     from fusetune.store import Catalog, Filter, StudyRow
-
-
-def means(given: object, value: Any) -> bool:
-    """Whether `given` is a way to spell `value`."""
-    if isinstance(value, str):
-        return dtype_name(spell(given)) == dtype_name(value)
-    try:
-        parsed = Axis("", value if isinstance(value, bool) else 0.0, "option").parse(given)
-    except InputError:
-        return False
-    return bool(parsed == value) or spell(given) == spell(value)
 
 
 def checked(catalog: Catalog, where: Filter, options: Sequence[str] = ()) -> Filter:

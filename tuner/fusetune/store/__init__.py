@@ -4,7 +4,7 @@ from fusetune.store.catalog import Catalog, Facets
 from fusetune.store.errors import Conflict, NotFound, StoreError
 from fusetune.store.filters import STATES, Filter
 from fusetune.store.store import Store, open_store
-from fusetune.store.values import (
+from fusetune.store.types import (
     MAX_PAGE,
     Added,
     Batch,

@@ -15,7 +15,7 @@ from fusetune.store import codec, queries
 from fusetune.store.errors import NotFound
 from fusetune.store.filters import Filter, devices_of, environments_of
 from fusetune.store.schema import studies
-from fusetune.store.values import Rule, StudyRow, short_id
+from fusetune.store.types import Rule, StudyRow, short_id
 from fusetune_core.axes import Axis
 from fusetune_core.types import Device, Environment, Problem
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from sqlalchemy import Row
 
-from fusetune.select.statistics import Interval
-from fusetune.select.verdict import Decision, Substitute, noise_of
-from fusetune.store.values import Build, Progress, Rule, RunRow, TrialRow, digest, study_id
+from fusetune.stats.statistics import Interval
+from fusetune.stats.verdict import Decision, Substitute, noise_of
+from fusetune.store.types import Build, Progress, Rule, RunRow, TrialRow, digest, study_id
 from fusetune_core.axes import Axis
 from fusetune_core.records import Run, Study, Trial
 from fusetune_core.table import Ban, Entry, Table

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from sqlalchemy import Connection, bindparam, select, update
 
-from fusetune.select.verdict import REJECTED, deciding_round, judge
+from fusetune.stats.verdict import REJECTED, deciding_round, judge
 from fusetune.store import codec, queries
 from fusetune.store.database import chunks, rows_in
 from fusetune.store.schema import rounds, studies, trials
-from fusetune.store.values import Rule
+from fusetune.store.types import Rule
 from fusetune_core.records import NOISY, Round, Trial
 from fusetune_core.types import Config
 

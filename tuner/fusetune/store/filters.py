@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
-from fusetune.select.naming import means
-from fusetune.store.values import StudyRow
-from fusetune_core.errors import unknown
-from fusetune_core.types import Device, Environment
+from fusetune.store.types import StudyRow
+from fusetune_core.axes import Axis, dtype_name
+from fusetune_core.errors import InputError, unknown
+from fusetune_core.types import Device, Environment, spell
 
 STATES: dict[str, Callable[[StudyRow], bool]] = {
     "current": lambda row: not row.stale,
@@ -78,6 +78,17 @@ def matching(given: str, named: Mapping[str, object]) -> set[str]:
         return {text}
     exact = {id_ for id_, each in named.items() if text in (str(each).lower(), getattr(each, "name", "").lower())}
     return exact or {id_ for id_, each in named.items() if text in str(each).lower()}
+
+
+def means(given: object, value: Any) -> bool:
+    """Whether `given` is a way to spell `value`."""
+    if isinstance(value, str):
+        return dtype_name(spell(given)) == dtype_name(value)
+    try:
+        parsed = Axis("", value if isinstance(value, bool) else 0.0, "option").parse(given)
+    except InputError:
+        return False
+    return bool(parsed == value) or spell(given) == spell(value)
 
 
 def _acceptor(values: Iterable[Any]) -> Callable[[Any], bool]:

@@ -6,11 +6,11 @@ from typing import Any
 
 from sqlalchemy import Connection, Table, bindparam, insert, select, update
 
-from fusetune.select.verdict import REJECTED
+from fusetune.stats.verdict import REJECTED
 from fusetune.store import codec, queries, schema
 from fusetune.store.database import rows_in
 from fusetune.store.decisions import redecide
-from fusetune.store.values import Added, Batch, Findings, Progress, study_id
+from fusetune.store.types import Added, Batch, Findings, Progress, study_id
 from fusetune_core.errors import InputError
 from fusetune_core.records import Trial
 from fusetune_core.types import canonical

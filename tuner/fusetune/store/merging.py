@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 
 from fusetune.store.store import open_store
-from fusetune.store.values import Added
+from fusetune.store.types import Added
 from fusetune.store.wire import dump_batch, load_batch
 from fusetune_core.errors import InputError
 

@@ -10,14 +10,14 @@ from sqlalchemy import Connection, delete, func, insert, select
 from fusetune.store import codec, queries
 from fusetune.store.database import Database, rows_in
 from fusetune.store.schema import builds, deliveries, rounds, runs, studies, trials
-from fusetune.store.values import Batch, Findings, digest
+from fusetune.store.types import Batch, Findings, digest
 from fusetune_core.records import Round, Trial
 
 _MAX_WEIGHT = 2**20  # bytes of stored samples and text in one batch, which is several times that as JSON
 _MAX_HEADS = 200  # runs, studies and builds that are sent for their own sake
 
 
-class Parcel(NamedTuple):
+class OutgoingBatch(NamedTuple):
     """A batch that stands alone, and the place in the database that it reaches."""
 
     batch: Batch
@@ -30,7 +30,7 @@ class Outbox:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def unsent(self, destination: str, limit: int = 1000) -> Parcel | None:
+    def unsent(self, destination: str, limit: int = 1000) -> OutgoingBatch | None:
         """The next `limit` or so trials that `destination` lacks, with news of runs; None if it has everything."""
         with self._database.read() as connection:
             return _after(connection, _cursor(connection, destination), limit)
@@ -40,7 +40,7 @@ class Outbox:
             return connection.scalar(select(func.count()).where(trials.c.seq > _cursor(connection, destination))) or 0
 
     def mark_sent(self, destination: str, cursor: int) -> None:
-        """Call it once the server has stored a parcel. A cursor of 0 makes everything unsent again."""
+        """Call it once the server has stored a outgoing. A cursor of 0 makes everything unsent again."""
         with self._database.write() as connection:
             connection.execute(delete(deliveries).where(deliveries.c.destination == digest(destination)))
             connection.execute(insert(deliveries).values(destination=digest(destination), seq=cursor))
@@ -50,10 +50,10 @@ class Outbox:
         cursor = 0
         while True:
             with self._database.read() as connection:
-                parcel = _after(connection, cursor, limit)
-            if parcel is None:
+                outgoing = _after(connection, cursor, limit)
+            if outgoing is None:
                 return
-            batch, cursor = parcel
+            batch, cursor = outgoing
             yield batch
 
 
@@ -61,7 +61,7 @@ def _cursor(connection: Connection, destination: str) -> int:
     return connection.scalar(select(deliveries.c.seq).where(deliveries.c.destination == digest(destination))) or 0
 
 
-def _after(connection: Connection, cursor: int, limit: int) -> Parcel | None:
+def _after(connection: Connection, cursor: int, limit: int) -> OutgoingBatch | None:
     def following(table: Any, count: int) -> list[Any]:
         return list(connection.execute(select(table).where(table.c.seq > cursor).order_by(table.c.seq).limit(count)))
 
@@ -85,7 +85,7 @@ def _after(connection: Connection, cursor: int, limit: int) -> Parcel | None:
     run_ids = {row.id for row in run_rows if row.seq <= end}
     study_ids = {row.id for row in study_rows if row.seq <= end} | {row.study_id for row in trial_rows}
     built = [codec.build_of(row.body) for row in build_rows if row.seq <= end]
-    return Parcel(replace(_batch(connection, trial_rows, run_ids, study_ids), builds=built), end)
+    return OutgoingBatch(replace(_batch(connection, trial_rows, run_ids, study_ids), builds=built), end)
 
 
 def _batch(connection: Connection, trial_rows: list[Any], run_ids: set[str], study_ids: set[str]) -> Batch:

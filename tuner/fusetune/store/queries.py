@@ -9,7 +9,7 @@ from sqlalchemy import Connection, Row, select, update
 
 from fusetune.store import codec, schema
 from fusetune.store.database import rows_in
-from fusetune.store.values import Rule
+from fusetune.store.types import Rule
 from fusetune_core.records import NOISY, Round, Study, Trial
 
 _NOTES_NOISE = schema.trials.c.notes.contains(f'"{NOISY}":')

@@ -13,7 +13,7 @@ from fusetune.store.database import Database
 from fusetune.store.errors import Conflict, NotFound
 from fusetune.store.rules import MAX_NAME, MAX_REASON
 from fusetune.store.schema import release_tables, releases
-from fusetune.store.values import Page, Release, check_page, check_text
+from fusetune.store.types import Page, Release, check_page, check_text
 from fusetune_core.errors import InputError
 from fusetune_core.table import Table
 

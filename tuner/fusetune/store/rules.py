@@ -4,13 +4,13 @@ import time
 
 from sqlalchemy import Connection, func, insert, select, update
 
-from fusetune.select.verdict import REJECTED
+from fusetune.stats.verdict import REJECTED
 from fusetune.store import codec, queries
 from fusetune.store.database import Database
 from fusetune.store.decisions import newest_ok_trial, redecide
 from fusetune.store.errors import NotFound
 from fusetune.store.schema import rules, studies, trials
-from fusetune.store.values import Rule, check_text, study_id
+from fusetune.store.types import Rule, check_text, study_id
 from fusetune_core.errors import InputError
 from fusetune_core.records import Study
 from fusetune_core.table import Ban

@@ -11,7 +11,7 @@ from typing import Self
 
 from sqlalchemy import func, select
 
-from fusetune.select.verdict import REJECTED, Decision
+from fusetune.stats.verdict import REJECTED, Decision
 from fusetune.store import codec, queries, schema
 from fusetune.store.catalog import Catalog
 from fusetune.store.database import Database, chunks, rows_in
@@ -23,7 +23,7 @@ from fusetune.store.outbox import Outbox
 from fusetune.store.releases import Releases
 from fusetune.store.rules import Rules
 from fusetune.store.tokens import Tokens
-from fusetune.store.values import (
+from fusetune.store.types import (
     SILENT_SECONDS,
     Added,
     Batch,

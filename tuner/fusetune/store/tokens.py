@@ -9,7 +9,7 @@ from fusetune.store.database import Database
 from fusetune.store.errors import Conflict, NotFound
 from fusetune.store.rules import MAX_NAME
 from fusetune.store.schema import tokens
-from fusetune.store.values import Token, check_text
+from fusetune.store.types import Token, check_text
 
 _LIVE = tokens.c.revoked.is_(None)
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from fusetune.store.codec import MAX_MESSAGE
-from fusetune.store.values import Batch, Build, Findings, Progress, round_json, trial_json
+from fusetune.store.types import Batch, Build, Findings, Progress, round_json, trial_json
 from fusetune_core.axes import Axis
 from fusetune_core.errors import InputError
 from fusetune_core.records import Round, Run, Study, Trial

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fusetune_kernels as fk
-from fusetune.measure.expected import Expected
+from fusetune.measure.check.expected import Expected
 from fusetune.plan.grids import expand, locate
 from fusetune.plan.inputs import ModelConfig
 from fusetune.plan.models import model_grids

@@ -1,0 +1,1 @@
+"""Compiles Triton configs ahead of time, without the GPU that they are for."""

@@ -1,0 +1,1 @@
+"""Checks a config's outputs against the reference before it is timed."""

@@ -1,0 +1,1 @@
+"""Confidence intervals, stopping rules and a round's winner: numbers in, numbers out."""

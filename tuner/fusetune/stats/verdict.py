@@ -1,0 +1,168 @@
+"""Who won a round. Pure: the same round and rules always give the same decision."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from fusetune.stats.statistics import Interval, median_interval, ratio_interval
+from fusetune_core.records import NOISY, Round, Trial
+from fusetune_core.types import TORCH, Config
+
+MARGIN = 0.02  # the least gain that replaces a winner
+MOST_LOST = 0.05  # by a substitute, at the far end of its interval. A loose tie may be much slower another day
+ERROR_RATE = 0.05  # two-sided, for all of a round's challengers together
+REJECTED = ("wrong", "unrepeatable")  # one such trial bars its config from the study for good
+
+
+class Substitute(NamedTuple):
+    """A tie within the margin of the winner, which an export may take instead."""
+
+    config: Config
+    time: float
+    speedup: float | None
+    repeatable: bool
+
+
+@dataclass(frozen=True)
+class Decision:
+    """A study's winner. Times are seconds a call. A speed-up is None if its baseline has no time in the round."""
+
+    winner: Config
+    time: Interval
+    over_default: Interval | None
+    over_torch: Interval | None
+    why: str
+    ties: tuple[Config, ...] = ()  # not shown to be slower than the winner by the margin
+    substitutes: tuple[Substitute, ...] = ()
+    repeatable: bool = True
+    pinned: bool = False
+    round_id: str | None = None  # None for a pinned config that the deciding round did not time
+    noise: str = ""  # why the figures cannot be trusted; empty if they were measured on a quiet machine
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "config": self.winner.to_json(),
+            "time_us": self.time.to_json(1e6),
+            "over_default": self.over_default.to_json() if self.over_default else None,
+            "over_torch": self.over_torch.to_json() if self.over_torch else None,
+            "why": self.why,
+            "ties": [config.to_json() for config in self.ties],
+            "repeatable": self.repeatable,
+            "pinned": self.pinned,
+            "round_id": self.round_id,
+            "noisy": bool(self.noise),
+            "noise": self.noise,
+        }
+
+
+class Comparisons:
+    """The comparisons within one round, each at a confidence that makes them hold for all challengers at once."""
+
+    def __init__(self, round_: Round | None) -> None:
+        timed = sorted((t for t in (round_.trials if round_ else ()) if t.samples), key=lambda t: t.config.key)
+        self.samples = {trial.config: trial.samples for trial in timed}
+        self.confidence = 1 - ERROR_RATE / max(len(timed) - 1, 1)
+        self.times = {config: median_interval(samples, self.confidence) for config, samples in self.samples.items()}
+        self._speedups: dict[tuple[Config, Config], Interval] = {}
+
+    def speedup(self, config: Config, over: Config) -> Interval:
+        if config == over:
+            return Interval(1.0, 1.0, 1.0)
+        if (config, over) not in self._speedups:
+            ratio = ratio_interval(self.samples[over], self.samples[config], self.confidence)
+            self._speedups[config, over], self._speedups[over, config] = ratio, ratio.inverse()
+        return self._speedups[config, over]
+
+    def beats(self, config: Config, other: Config) -> bool:
+        gain = self.speedup(config, other)
+        return gain.low > 1 and gain.value > 1 + MARGIN
+
+    def fastest(self, configs: Collection[Config]) -> Config | None:
+        return min(configs, key=lambda config: self.times[config].value, default=None)
+
+
+def noise_of(trial: Trial) -> str:
+    """Why a trial's time cannot be trusted, or nothing."""
+    return str(trial.notes.get(NOISY) or "")
+
+
+def deciding_round(rounds: Iterable[Round], excluded: Collection[Config] = ()) -> Round | None:
+    """The newest quiet round. A noisy one after it decides only if nothing in the quiet one may win."""
+    ordered = sorted(rounds, key=lambda round_: (round_.created, round_.id))
+    quiet = next((round_ for round_ in reversed(ordered) if not round_.noise), None)
+    if quiet and any(trial.samples and trial.config not in excluded for trial in quiet.trials):
+        return quiet
+    return ordered[-1] if ordered else None
+
+
+def judge(
+    round_: Round | None,
+    default: Config,
+    *,
+    excluded: Collection[Config] = (),
+    unrepeatable: Collection[Config] = (),
+    pin: Trial | None = None,
+) -> Decision | None:
+    """The decision that a round gives, or None if nothing in it may win.
+
+    `excluded` configs are banned or were once wrong. `unrepeatable` ones may win, and are marked. `pin` is an ok trial
+    of the pinned config.
+    """
+    comparisons = Comparisons(round_)
+    eligible = [config for config in comparisons.times if config not in excluded]
+    if pin is not None and pin.config in excluded:
+        pin = None
+    if pin is not None and pin.config not in eligible:
+        time, why = median_interval(pin.samples), "pinned; the deciding round has no time for it"
+        repeatable = pin.config not in unrepeatable
+        return Decision(pin.config, time, None, None, why, repeatable=repeatable, pinned=True, noise=noise_of(pin))
+    if round_ is None or not eligible:
+        return None
+    winner, why = (pin.config, "pinned") if pin else _contest(comparisons, eligible, round_.incumbent, default)
+
+    def over(config: Config, baseline: Config | None) -> Interval | None:
+        return comparisons.speedup(config, baseline) if baseline is not None and baseline in comparisons.times else None
+
+    def substitute(config: Config) -> Substitute:
+        gain = over(config, default)
+        return Substitute(config, comparisons.times[config].value, gain.value if gain else None, config not in shaky)
+
+    shaky = {*unrepeatable, *(trial.config for trial in round_.trials if trial.repeatable is False)}
+    ties = [
+        c for c in eligible if c != winner and not comparisons.beats(winner, c) and not comparisons.beats(c, winner)
+    ]
+    losses = {c: comparisons.speedup(winner, c) for c in ties if c not in shaky or winner in shaky}
+    close = [c for c, loss in losses.items() if loss.value <= 1 + MARGIN and loss.high <= 1 + MOST_LOST]
+    return Decision(
+        winner,
+        comparisons.times[winner],
+        over(winner, default),
+        over(winner, comparisons.fastest([config for config in comparisons.times if config.implementation == TORCH])),
+        why,
+        tuple(ties),
+        () if pin or round_.noise else tuple(map(substitute, close)),
+        repeatable=winner not in shaky,
+        pinned=pin is not None,
+        round_id=round_.id,
+        noise=round_.noise,
+    )
+
+
+def _contest(
+    comparisons: Comparisons, eligible: list[Config], incumbent: Config | None, default: Config
+) -> tuple[Config, str]:
+    """The holder stays until it is beaten. Whoever beats it must then stand against the rest in turn."""
+    if default in eligible and (incumbent == default or incumbent not in eligible):
+        holder, title = default, "the default"
+    elif incumbent is not None and incumbent in eligible:
+        holder, title = incumbent, "the previous winner"
+    else:
+        return comparisons.fastest(eligible) or eligible[0], "the fastest left: the default failed or may not be used"
+    held = [holder]
+    while better := [config for config in eligible if config not in held and comparisons.beats(config, held[-1])]:
+        best = max(better, key=lambda config: comparisons.speedup(config, held[-1]).value)
+        held.append(default if default in better and not comparisons.beats(best, default) else best)
+    if len(held) == 1:
+        return holder, f"{title} stays: no challenger was clearly more than {MARGIN:.0%} faster"
+    gain = comparisons.speedup(held[-1], holder)
+    return held[-1], f"{gain.value:.2f}× as fast as {title} ({gain.low:.2f} to {gain.high:.2f})"
