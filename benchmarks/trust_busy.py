@@ -12,12 +12,16 @@ from pathlib import Path
 
 import psutil
 
-from fusetune.aot.worker import PrecompilingWorker
+# isort: off
+# The names of release 0.1.0, since --against runs this file on another checkout's source.
+from fusetune.execute.outcomes import Outcome, Settings, Silent
+from fusetune.execute.sweep import Sweep
+from fusetune.measure import Bench as Worker
 from fusetune.plan import Job
-from fusetune.select import Comparisons
+from fusetune.select import Standings as Comparisons
+
+# isort: on
 from fusetune.store import open_store
-from fusetune.sweep.outcomes import Outcome, Settings, Silent
-from fusetune.sweep.sweep import Sweep
 from fusetune_core.records import Round
 from fusetune_kernels.registry import find_kernel
 
@@ -32,7 +36,7 @@ TRIALS = 6
 SPIN = "import os\nparent = os.getppid()\nwhile os.getppid() == parent: pass"
 
 
-def sweep(worker: PrecompilingWorker, smoke: bool) -> tuple[list[Outcome], list[Round], float]:
+def sweep(worker: Worker, smoke: bool) -> tuple[list[Outcome], list[Round], float]:
     """A sweep into a new database, with its rounds and its seconds. The same configs are tried every time."""
     jobs = [Job(name, find_kernel(name).problem(point)) for name, point in POINTS[: 1 if smoke else None]]
     with tempfile.TemporaryDirectory() as folder, open_store(Path(folder, "sweep.db"), create=True) as store:
@@ -59,9 +63,9 @@ def busy_cores() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def one_core(worker: PrecompilingWorker) -> Iterator[None]:
+def one_core(worker: Worker) -> Iterator[None]:
     def hold(cores: set[int]) -> None:
-        for thread in psutil.Process(worker._worker._process.pid).threads():
+        for thread in psutil.Process(worker._process._process.pid).threads():
             os.sched_setaffinity(thread.id, cores)
 
     hold({min(os.sched_getaffinity(0))})
@@ -71,7 +75,7 @@ def one_core(worker: PrecompilingWorker) -> Iterator[None]:
         hold(os.sched_getaffinity(0))
 
 
-def errors(worker: PrecompilingWorker, outcome: Outcome) -> list[float]:
+def errors(worker: Worker, outcome: Outcome) -> list[float]:
     """How many times too high or too low each of its speed-ups is, by a round on the quiet machine."""
     problem, decision, default = outcome.problem, outcome.decision, outcome.study.default
     baselines = find_kernel(problem.kernel).baselines(problem, worker.device)
@@ -87,7 +91,7 @@ def errors(worker: PrecompilingWorker, outcome: Outcome) -> list[float]:
     return [max(ratio, 1 / ratio) for ratio in ratios]
 
 
-def busy(worker: PrecompilingWorker, smoke: bool) -> Iterator[Row]:
+def busy(worker: Worker, smoke: bool) -> Iterator[Row]:
     sweep(worker, smoke)  # compiles
     *_, usual = sweep(worker, smoke)
     loads = {"a busy process on every core": busy_cores, "all the threads held on one core": lambda: one_core(worker)}
@@ -102,7 +106,7 @@ def busy(worker: PrecompilingWorker, smoke: bool) -> Iterator[Row]:
         yield "that sweep's time over a quiet one's", "", f"{statistics.mean(s for *_, s in sweeps) / usual:.1f}×"
 
 
-def quiet(worker: PrecompilingWorker, smoke: bool) -> Iterator[Row]:
+def quiet(worker: Worker, smoke: bool) -> Iterator[Row]:
     rounds = [each for _ in range(1 if smoke else 14) for each in sweep(worker, smoke)[1]]
     flagged = sum(bool(each.noise) for each in rounds)
     yield "a quiet machine: rounds that are flagged", "at most 1 in 20", f"{flagged} of {len(rounds)}"
@@ -138,7 +142,7 @@ def _sweeper(root: Path, smoke: bool) -> subprocess.Popen[str]:
 
 
 def _serve(words: Sequence[str]) -> None:
-    with PrecompilingWorker("cpu") as worker:
+    with Worker("cpu") as worker:
         for _ in sys.stdin:
             print(sweep(worker, "--smoke" in words)[2], flush=True)
 

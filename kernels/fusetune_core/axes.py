@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
-from typing import Any, Literal, Self
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Self
 
 from fusetune_core.errors import InputError, unknown
+from fusetune_core.fields import Limits, Name, Record
 from fusetune_core.types import PASSES, Scalar, spell
 
 _DTYPES = {
@@ -25,26 +26,23 @@ def dtype_name(given: object) -> str:
 
 
 @dataclass(frozen=True)
-class Axis:
+class Axis(Record):
     """One thing that a sweep varies.
 
-    A `size` is a positive number, whole if its default is, and lookup may borrow a config across it. An `option` or a
-    `layout` must match exactly, and is one of `choices` if there are any. Layouts give the same values from
-    differently arranged memory, so their times can be compared.
+    A `size` is a positive number, whole if its default is, and lookup may use the nearest measured value. An
+    `option` or a `layout` must match exactly, and is one of `choices` if there are any. Layouts give the same values
+    from differently arranged memory, so their times can be compared.
     """
 
-    name: str
+    name: Name
     default: Scalar
     role: Literal["size", "option", "layout"] = "size"
-    choices: tuple[Scalar, ...] = ()
+    choices: Annotated[tuple[Scalar, ...], Limits(max_length=1000)] = ()
     help: str = ""
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Self:
         return cls(data["name"], data["default"], data["role"], tuple(data["choices"]), data["help"])
-
-    def to_json(self) -> dict[str, Any]:
-        return {**asdict(self), "choices": list(self.choices)}
 
     def parse(self, given: object) -> Scalar:
         """The value that a flag or a spec means by `given`."""

@@ -1,11 +1,13 @@
-"""Reading text as people save it, and writing files that are never seen half done."""
+"""Reads text files in any common encoding, and writes files atomically."""
 
+import codecs
 import contextlib
 import json
 import os
 import shutil
 import uuid
 from pathlib import Path
+from typing import Any
 
 from fusetune_core.errors import InputError
 
@@ -26,12 +28,16 @@ def read_text(path: str | os.PathLike[str], max_bytes: int) -> str:
     return decode(raw, str(path)).replace("\r\n", "\n").replace("\r", "\n")
 
 
+def _as_windows_1252(error: Any) -> tuple[str, int]:
+    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
+
+
+codecs.register_error("fusetune.cp1252", _as_windows_1252)
+
+
 def decode(raw: bytes, name: str) -> str:
-    """Unicode in any of its encodings, or else Windows-1252."""
-    try:
-        text = raw.decode(json.detect_encoding(raw))
-    except UnicodeDecodeError:
-        text = raw.decode("cp1252", "replace")
+    """Decodes UTF-8, UTF-16 or UTF-32. A byte that is not valid there is read as Windows-1252, which Excel writes."""
+    text = raw.decode(json.detect_encoding(raw), "fusetune.cp1252")
     if "\0" in text:
         raise InputError(f"{name} is not a text file: save it as UTF-8")
     return text

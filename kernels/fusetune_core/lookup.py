@@ -1,4 +1,4 @@
-"""Which of a table's entries answers a problem. Pure, so that every rank picks the same config."""
+"""Finds the table's entry for a problem. Lookup is pure, so that every rank picks the same config."""
 
 import heapq
 import math
@@ -20,7 +20,7 @@ def _doublings(x: float, y: float) -> float:
 
 
 def distance(a: Problem, b: Problem) -> float:
-    """Doublings between two problems, summed over their sizes. Infinite if they differ in anything else."""
+    """Returns the sum of |log2 ratio| over the sizes. Infinite if the problems differ in anything else."""
     if a.family != b.family:
         return math.inf
     return sum(_doublings(x, y) for (_, x), (_, y) in zip(a.sizes, b.sizes, strict=True))
@@ -93,12 +93,12 @@ class Index:
     def find(
         self, problem: Problem, valid: Callable[[Config], bool] = lambda _: True, *, repeatable_only: bool = False
     ) -> Entry | None:
-        """The exact entry, else the nearest usable one within MAX_DISTANCE, else None for the default."""
+        """Returns the exact entry, else the nearest usable one within MAX_DISTANCE, else None for the default."""
         invalid = set()
-        for entry, borrowed in self._candidates(problem):
+        for entry, nearest in self._candidates(problem):
             if entry.config in invalid or (repeatable_only and not entry.repeatable):
                 continue
-            if not self.banned(problem, entry.config, borrowed=borrowed) and valid(entry.config):
+            if not self.banned(problem, entry.config, nearest=nearest) and valid(entry.config):
                 return entry
             invalid.add(entry.config)
         return None
@@ -121,12 +121,12 @@ class Index:
         own = _axis_names(problem)
         yield from (_only(problem, names) for names in self._axes.get(problem.kernel, ()) if names < own)
 
-    def banned(self, problem: Problem, config: Config, *, borrowed: bool = False) -> bool:
-        """A ban on one problem also stops the config from being lent to any other size of that problem."""
+    def banned(self, problem: Problem, config: Config, *, nearest: bool = False) -> bool:
+        """A ban on one problem also applies at its other sizes, if the config came from the `nearest` shape."""
         for ban in self._bans.get((problem.kernel, config), ()):
             if ban.problem is None:
                 return True
             named = _only(problem, _axis_names(ban.problem))
-            if named == ban.problem or (borrowed and named.family == ban.problem.family):
+            if named == ban.problem or (nearest and named.family == ban.problem.family):
                 return True
         return False

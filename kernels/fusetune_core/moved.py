@@ -16,10 +16,13 @@ MOVED = {
     "fusetune_kernels.custom.decorator": "fusetune_kernels.external.decorator",
     "fusetune_kernels.runtime.observe": "fusetune_kernels.runtime.tracing",
     "fusetune.execute": "fusetune.sweep",
+    "fusetune.execute.outcomes": "fusetune.sweep.outcomes",
+    "fusetune.execute.sweep": "fusetune.sweep.sweep",
 }
 RENAMED = {
     "fusetune.measure.Bench": "fusetune.aot.worker:PrecompilingWorker",
     "fusetune.select.Standings": "fusetune.stats.verdict:Comparisons",
+    "fusetune.store.round_json": "fusetune_core.records:Round.to_json",
 }
 for _old, _new in {
     "attention": "attention",

@@ -5,12 +5,14 @@ import time
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Annotated
 
 from fusetune_core.axes import Axis
+from fusetune_core.fields import Id, Limits, Rate, Record, Seconds, Timestamp
 from fusetune_core.types import Config, Device, Environment, Problem, Scalar
 
 STATUSES = ("ok", "wrong", "unrepeatable", "compile_error", "out_of_resources", "timeout", "crash")
-NOISY = "noisy"  # the note, holding the cause, on a trial that was timed without its cores
+NOISY = "noisy"  # the note, holding the cause, on a trial that was timed while other work took its cores
 
 
 def new_id() -> str:
@@ -18,7 +20,7 @@ def new_id() -> str:
 
 
 @dataclass(frozen=True)
-class Run:
+class Run(Record):
     """One invocation on one device of one host. The driver and the device's UUID are recorded, and are never keys."""
 
     device: Device
@@ -26,20 +28,21 @@ class Run:
     command: str = ""
     driver: str = ""
     device_uuid: str = ""
-    peak_bytes_per_s: float | None = None  # a measured copy, reads and writes counted
-    peak_flops: Mapping[str, float] = field(default_factory=dict)  # a measured matrix product, by dtype
-    id: str = field(default_factory=new_id)
-    started: float = field(default_factory=time.time)
+    peak_bytes_per_s: Rate | None = None  # a measured copy, reads and writes counted
+    # A measured matrix product, by dtype.
+    peak_flops: Annotated[Mapping[str, Rate], Limits(max_length=100)] = field(default_factory=dict)
+    id: Id = field(default_factory=new_id)
+    started: Timestamp = field(default_factory=time.time)
 
 
 @dataclass(frozen=True)
-class Study:
+class Study(Record):
     """One problem on one device in one environment, with all that a reader without torch must know of its kernel."""
 
     problem: Problem
     device: Device
     environment: Environment
-    axes: tuple[Axis, ...]
+    axes: Annotated[tuple[Axis, ...], Limits(max_length=100)]
     spaces: Mapping[str, Mapping[str, Sequence[Scalar]]]  # implementation, then parameter, then its values
     default: Config
     bytes: int
@@ -47,19 +50,20 @@ class Study:
 
 
 @dataclass(frozen=True)
-class Trial:
+class Trial(Record):
     """One measurement of a config. `samples` are seconds a call; only an `ok` trial has them."""
 
-    run_id: str
+    run_id: Id
     config: Config
-    status: str
-    samples: tuple[float, ...] = ()
+    status: Annotated[str, Limits(choices=STATUSES)]
+    samples: Annotated[tuple[Seconds, ...], Limits(max_length=100_000)] = ()
     message: str = ""
     repeatable: bool | None = None  # whether two runs agreed bit for bit; None if it never ran twice
     workspace_bytes: int | None = None  # peak memory beyond the outputs
-    notes: Mapping[str, Scalar] = field(default_factory=dict)  # such as dropped samples or power capping
-    id: str = field(default_factory=new_id)
-    created: float = field(default_factory=time.time)
+    # Such as dropped samples or power capping.
+    notes: Annotated[Mapping[str, Scalar], Limits(max_length=100)] = field(default_factory=dict)
+    id: Id = field(default_factory=new_id)
+    created: Timestamp = field(default_factory=time.time)
 
     def __post_init__(self) -> None:
         if self.status not in STATUSES:
@@ -71,14 +75,14 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Round:
+class Round(Record):
     """Trials that were interleaved: the i-th samples of all its `ok` trials were taken together, in shuffled order."""
 
-    run_id: str
-    trials: tuple[Trial, ...]
+    run_id: Id
+    trials: Annotated[tuple[Trial, ...], Limits(min_length=1, max_length=256)]
     incumbent: Config | None = None  # the winner that the node knew when the round began
-    id: str = field(default_factory=new_id)
-    created: float = field(default_factory=time.time)
+    id: Id = field(default_factory=new_id)
+    created: Timestamp = field(default_factory=time.time)
 
     def __post_init__(self) -> None:
         if len({len(trial.samples) for trial in self.trials if trial.samples}) > 1:

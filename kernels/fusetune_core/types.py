@@ -8,7 +8,9 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Annotated, Any, Self
+
+from fusetune_core.fields import Limits, Name, Record
 
 Scalar = str | int | float | bool
 Params = Mapping[str, Any]
@@ -49,7 +51,7 @@ def _scalars(values: Params) -> tuple[tuple[str, Any], ...]:
 class Problem:
     """One call of a kernel, without its values. Build it with `Problem.of`.
 
-    Lookup may borrow a config across `sizes`. Everything else, the memory layout among the `options`, must be equal.
+    Lookup may use the entry with the nearest `sizes`. The rest must be equal, the memory layout in `options` included.
     """
 
     kernel: str
@@ -126,20 +128,17 @@ class Config:
 
 
 @dataclass(frozen=True)
-class Device:
+class Device(Record):
     """A model of hardware. `kind` is torch's device type; `units` counts SMs, or CPU threads in use."""
 
-    kind: str
-    name: str
-    arch: str
+    kind: Name
+    name: Annotated[str, Limits(max_length=200)]
+    arch: Annotated[str, Limits(max_length=200)]
     units: int
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Self:
         return cls(_text(data, "kind"), _text(data, "name"), _text(data, "arch"), int(data["units"]))
-
-    def to_json(self) -> dict[str, Any]:
-        return {"kind": self.kind, "name": self.name, "arch": self.arch, "units": self.units}
 
     @cached_property
     def key(self) -> str:
@@ -150,7 +149,7 @@ class Device:
 
 
 @dataclass(frozen=True)
-class Environment:
+class Environment(Record):
     """The software behind a timing: the kernel's source hash, and the torch and compiler versions."""
 
     source: str
@@ -160,9 +159,6 @@ class Environment:
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Self:
         return cls(_text(data, "source"), _text(data, "torch"), _text(data, "compiler"))
-
-    def to_json(self) -> dict[str, Any]:
-        return {"source": self.source, "torch": self.torch, "compiler": self.compiler}
 
     @cached_property
     def key(self) -> str:

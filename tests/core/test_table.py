@@ -120,7 +120,7 @@ def test_lookup_passes_over_what_cannot_be_used():
     assert index.find(problem(1000), lambda each: each != config(1024)).config == config(4096)
 
 
-def test_a_ban_binds_borrowed_configs_but_not_another_problems_own():
+def test_a_ban_binds_nearest_shape_configs_but_not_another_problems_own():
     index = Index(Table(TABLE.entries, [Ban("k", config(64), problem(100))]), DEVICE)
     assert [index.find(problem(n)).config for n in (100, 90, 64)] == [config(1024), config(1024), config(64)]
 

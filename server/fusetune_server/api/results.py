@@ -6,7 +6,7 @@ from fastapi import APIRouter, Query, Response
 from pydantic import BaseModel
 
 from fusetune import select
-from fusetune.store import Page, round_json
+from fusetune.store import Page
 from fusetune_core.records import STATUSES
 from fusetune_server.access import Db, Reader
 from fusetune_server.api.common import CSV, Json, Named, Paged, Where, csv_download
@@ -75,7 +75,7 @@ def trials(
 def rounds(study: str, store: Db, _: Reader, paging: Paged) -> Page[Json]:
     """A study's interleaved rounds, oldest first. The last quiet one decides, or the last of all if none is quiet."""
     found = store.rounds(store.catalog().get(study).id)
-    return paging.of(found, lambda each: {**round_json(each), "noisy": bool(each.noise), "noise": each.noise})
+    return paging.of(found, lambda each: {**each.to_json(), "noisy": bool(each.noise), "noise": each.noise})
 
 
 @router.get("/studies/{study}/trials.csv", response_class=Response, responses=CSV)

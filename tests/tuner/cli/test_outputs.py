@@ -5,6 +5,8 @@ import json
 import os
 import shutil
 import sqlite3
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -95,3 +97,12 @@ def test_a_misleading_name_is_written_with_a_warning(call, measured, words, star
     printed = call("tune", *words.split())
     assert Path(words.split()[-1]).read_bytes().startswith(start)
     assert (f"is written as {form}," in printed) if form else ("warning" not in printed)
+
+
+def test_a_recording_is_never_appended_to_a_database(measured, monkeypatch):
+    monkeypatch.setenv("FUSETUNE_RECORD", "fusetune.db")
+    before = contents()
+    job = "import torch, fusetune_kernels as fk; fk.fused_rms_norm_fn(torch.ones(2, 8), None)"
+    done = subprocess.run([sys.executable, "-c", job], capture_output=True, text=True)
+    assert done.returncode == 0 and "fusetune.db is a database" in done.stderr
+    assert contents() == before

@@ -154,7 +154,7 @@ from fusetune.measure.worker.process import WorkerProcess
 assert len(os.sched_getaffinity(0)) == 1
 child = WorkerProcess("support.quiet:Surroundings", bound=True)
 print(*sorted(child.call("cores")), len(os.sched_getaffinity(0)))
-worker.close()
+child.close()
 """
 
 

@@ -68,7 +68,7 @@ def test_a_right_config_is_timed(worker):
 def test_a_run_and_a_study_describe_the_device_and_the_kernel(worker):
     run, study = worker.run("tune run"), worker.study(ref(), PROBLEM)
     assert run.device == study.device == worker.device
-    assert (worker.device.kind, worker.lookahead, run.command) == ("cpu", 0, "tune run")
+    assert (worker.device.kind, run.command) == ("cpu", "tune run")
     assert run.peak_bytes_per_s > 0
     assert run.peak_flops.keys() == {"fp32", "bf16", "fp16"}
     assert (study.default, study.bytes, study.spaces["torch"]) == (config("none"), 8 * 4096, {})
@@ -231,7 +231,7 @@ def test_interpreted_and_edited_kernels_are_never_timed(tmp_path, monkeypatch):
         with pytest.raises(ProblemError, match="interpreter"):
             worker.trial(f"{interpreted}:double", PROBLEM, config("none"), "run")
         edited.write_text(text + "EDITED = True\n")
-        worker._worker.close()
+        worker._process.close()
         with pytest.raises(ProblemError, match="edited during the sweep"):
             worker.trial(f"{edited}:double", PROBLEM, config("none"), "run")
 

@@ -74,6 +74,7 @@ def test_a_warm_file_may_hold_some_of_the_rows(tune, save):
         CLEAN.upper(),
         CLEAN.replace(",", ";"),
         CLEAN.replace(",", " , "),
+        CLEAN.replace(",", ",\t"),
         CLEAN.replace("\n", ",,\n"),
         "\n" + CLEAN.replace("\n", "\n,,,,\n\n"),
         CLEAN.replace("\n2,", "\n2.0,").replace("failed,", "timeout"),

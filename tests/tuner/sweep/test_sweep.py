@@ -146,3 +146,7 @@ def test_the_python_entry_point(folder, worker):
     report = tune_problems([(job.reference, job.problem)], folder.db, Settings(trials=2), devices=["cpu"])
     with open_store(folder.db) as store:
         assert [entry.config for entry in build_table(store).entries] == [report.outcomes[0].decision.winner]
+
+
+def test_nothing_is_compiled_ahead_while_the_cpu_is_timed(worker):
+    assert worker.lookahead == 0

@@ -118,8 +118,8 @@ def _lookup(answer: "Answer") -> str:
     if answer.source == "exact":
         return f"A job gets this problem's own entry: {answer.entry.config}"
     if not answer.distance:
-        return f"A job borrows {answer.entry.config}, if it is valid here, from {answer.entry.problem}"
+        return f"A job uses {answer.entry.config}, if it is valid here, from {answer.entry.problem}"
     return (
-        f"A job borrows {answer.entry.config}, if it is valid at this size, from the nearest shape "
+        f"A job uses {answer.entry.config}, if it is valid at this size, from the nearest shape "
         f"({answer.distance:.2f} doublings away): {answer.entry.problem}"
     )

@@ -88,7 +88,7 @@ def run(
             check_output(output, db, plan.inputs)
 
         from fusetune.cli.sweep_view import show_forecast
-        from fusetune.plan import jobs as orders
+        from fusetune.plan import jobs as ordering
         from fusetune.plan.specs import parse_strategy
         from fusetune.sweep.cluster import ray_workers
         from fusetune.sweep.forecast import forecast
@@ -105,9 +105,9 @@ def run(
         )
         jobs, devices = plan.jobs, parsing.split_list((device or "").lower())
         if share:
-            jobs = orders.shard(jobs, *share)
+            jobs = ordering.shard(jobs, *share)
         if seconds is not None and not plan.ranked:
-            jobs = orders.spread(jobs)
+            jobs = ordering.spread(jobs)
         if server:
             from fusetune.remote.client import Client
 

@@ -33,9 +33,7 @@ def register(app: typer.Typer) -> None:
         environment: EnvironmentName = "",
         layouts: Annotated[bool, typer.Option("--layouts", help="Only what each layout costs.")] = False,
         stale: Annotated[bool, typer.Option("--stale", help="Results from older environments, and why.")] = False,
-        regret: Annotated[
-            bool, typer.Option("--regret", help="What borrowing the nearest shape's config costs.")
-        ] = False,
+        regret: Annotated[bool, typer.Option("--regret", help="What using the nearest shape's config costs.")] = False,
         coverage: Annotated[
             str | None, typer.Option(metavar="SHAPES", help="How the table answers the calls in a recording.")
         ] = None,

@@ -1,4 +1,4 @@
-"""The ways that measuring goes wrong, and which status an exception earns."""
+"""The errors of measuring, and the trial status for each exception."""
 
 import traceback
 from pathlib import Path

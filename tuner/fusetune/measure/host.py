@@ -1,15 +1,14 @@
 """What this machine has: memory within its cgroup's limit, cores, caches, and a lock for each device."""
 
 import contextlib
-import fcntl
 import os
 import re
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
 
+import filelock
 import psutil
 
 from fusetune.measure.affinity import job_cores
@@ -73,31 +72,17 @@ def exclusive(device: str, waiting: Callable[[], None] = lambda: None) -> Iterat
 
 @contextlib.contextmanager
 def _locked(name: str, waiting: Callable[[], None]) -> Iterator[None]:
-    path = Path(tempfile.gettempdir(), name)
-    try:
-        with contextlib.suppress(FileExistsError):
-            path.touch(exist_ok=False)
-            path.chmod(0o666)  # other users take turns with us
-        file = os.open(path, os.O_RDWR | os.O_NOFOLLOW)
-    except OSError as error:
-        raise FusetuneError(f"cannot open the lock {path}: {error.strerror}. Set TMPDIR to another folder") from error
-    try:
-        while not _take(file, path):
-            waiting()
-            time.sleep(0.02)
+    lock = filelock.FileLock(Path(tempfile.gettempdir(), name), mode=0o666)  # other users take turns with us
+    while not lock.is_locked:
         try:
-            yield
-        finally:
-            fcntl.flock(file, fcntl.LOCK_UN)  # closing is not enough if another thread has forked meanwhile
-    finally:
-        os.close(file)
-
-
-def _take(file: int, path: Path) -> bool:
+            lock.acquire(timeout=0.02, poll_interval=0.02)
+        except filelock.Timeout:
+            waiting()
+        except OSError as error:
+            raise FusetuneError(
+                f"cannot lock {lock.lock_file}: {error.strerror}. Set TMPDIR to a local folder"
+            ) from error
     try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    except OSError as error:
-        raise FusetuneError(f"cannot lock {path}: {error.strerror}. Set TMPDIR to a local folder") from error
-    return True
+        yield
+    finally:
+        lock.release()

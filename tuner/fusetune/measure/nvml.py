@@ -1,4 +1,4 @@
-"""What NVIDIA's management library says about a card. Each question has an answer without it: "unknown"."""
+"""Queries NVIDIA's management library. Without it, each query returns an empty result."""
 
 from dataclasses import dataclass
 from typing import Any

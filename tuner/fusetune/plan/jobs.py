@@ -52,7 +52,7 @@ def shard(jobs: Sequence[Job], index: int, count: int) -> list[Job]:
 def spread(jobs: Sequence[Job]) -> list[Job]:
     """An order in which any first few are a fair sample.
 
-    Kernels take turns, and no family gets a second size before each has one, since lookup lends a config across sizes.
+    Kernels take turns, and no family gets a second size before each has one, since lookup can use the nearest size.
     """
     seen: Counter[object] = Counter()
     places = {}

@@ -1,4 +1,4 @@
-"""A node's connection to a server. httpx's errors stop here."""
+"""A node's connection to a server. It translates httpx's errors into ours."""
 
 import contextlib
 import json

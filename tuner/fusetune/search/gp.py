@@ -1,4 +1,4 @@
-"""The model-based strategy: a few opening trials, then always the config with the greatest expected improvement."""
+"""The model-based sampler: a few opening trials, then always the config with the greatest expected improvement."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -61,7 +61,7 @@ class GPSampler:
         return numbers
 
     def propose(self) -> Config | None:
-        """None when it has nothing to go on, or nothing open in sight."""
+        """Returns the next config, or None if there is no data to choose by or no untried candidate."""
         number = self._from_priors()
         if number is None:
             informed = len(self._told) >= OPENING and any(self._told.values())

@@ -1,4 +1,4 @@
-"""The configs that a search has looked at so far, numbered, with their features and the priors' opinions."""
+"""The configs that a search has looked at so far, numbered, with their features and the priors' predictions."""
 
 import random
 from collections.abc import Iterable, Mapping, Sequence

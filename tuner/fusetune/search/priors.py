@@ -1,4 +1,4 @@
-"""Earlier results, turned into opinions about the configs of today's space."""
+"""Turns earlier results into predictions for the configs of the current space."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -13,7 +13,7 @@ from fusetune_core.space import Space
 from fusetune_core.types import Config
 
 MAX_PRIORS = 8  # the nearest ones are used
-SUPPORT = 96  # configs of a prior from which its opinion of the others is estimated
+SUPPORT = 96  # configs of a prior from which the others' speeds are estimated
 FAVOURITES = 32
 
 
@@ -29,7 +29,7 @@ class Prior:
 
 
 class PriorModel:
-    """One prior's view of any config, as a fraction of its best speed: measured where it can be, else estimated."""
+    """Predicts a config's speed from one prior, as a fraction of its best: measured if it can be, else estimated."""
 
     def __init__(self, prior: Prior, locate: Callable[[Config], Point | None], features: Features) -> None:
         self._times, self.distance = prior.times, prior.distance

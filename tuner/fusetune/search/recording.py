@@ -85,7 +85,7 @@ def _text(path: str | os.PathLike[str]) -> str:
 def _rows(path: str | os.PathLike[str]) -> Iterator[tuple[int, dict[str, str]]]:
     """Each row that is not blank, with its line number, by lower-case column name."""
     text = _text(path)
-    # Not csv.Sniffer, which takes the comma in a tab-separated header such as `tile (m,n)`.
+    # csv.Sniffer gives up on rows of unequal length, and from the header alone takes the comma of `tile (m,n)`.
     first = re.search(r"\S[^\r\n]{0,65536}", text)
     delimiter = max(",;\t", key=(first[0] if first else "").count)
     rows = max(text.count("\n"), text.count("\r"))

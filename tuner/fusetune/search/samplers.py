@@ -1,4 +1,4 @@
-"""Goes through spaces in order or shuffled, without listing them."""
+"""The grid and random samplers. They yield a space's configs lazily, without listing it."""
 
 import random
 from collections.abc import Iterable, Iterator, Mapping
@@ -8,7 +8,7 @@ from fusetune_core.listed import Listed
 from fusetune_core.space import Space
 from fusetune_core.types import Config, Scalar
 
-MAX_MISSES = 1_000_000  # draws in a row that break the constraint, before a shuffled walk gives up
+MAX_MISSES = 1_000_000  # draws in a row that break the constraint, before the random sampler gives up
 
 Point = tuple[str, tuple[Scalar, ...]]  # an implementation, and values in the order of its space's parameters
 T = TypeVar("T")

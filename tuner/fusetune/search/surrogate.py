@@ -36,7 +36,7 @@ def whitener(covariance: np.ndarray) -> np.ndarray:
 class Surrogate:
     """score = a constant + a weighted sum of hints + a smooth function of the features + noise.
 
-    A hint is one prior's opinion of a config. Its coefficient starts at that prior's `trust`, and goes to zero if the
+    A hint is one prior's predicted speed. Its coefficient starts at that prior's `trust`, and goes to zero if the
     trials disagree with it. The hyperparameters are one weight a feature group, one variance a hint, and the variances
     of the smooth part and the noise. They climb the posterior density a step at a time, so no one call is slow.
     """

@@ -1,4 +1,4 @@
-"""Why a problem gets the config that it gets."""
+"""Explains how a problem's config was chosen."""
 
 from __future__ import annotations
 

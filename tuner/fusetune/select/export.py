@@ -22,7 +22,7 @@ _winners: WeakKeyDictionary[StudyRow, Entry] = WeakKeyDictionary()
 
 
 def decide(store: Store, study: Study) -> Decision | None:
-    """The winner of a study's deciding round, pins and bans applied. None until a round has a config that may win."""
+    """Returns a study's best config with pins and bans applied, or None until a round has a config that may win."""
     return store.decision(study)
 
 
@@ -59,9 +59,9 @@ def _build(catalog: Catalog, where: Filter | None) -> Table:
 
 
 def build_entries(group: list[StudyRow], near: Problem | None = None) -> Iterator[Entry]:
-    """A winner that nothing else needs gives way to a tie that is in use, so that a job compiles one variant fewer.
+    """Returns the entries. A winner used only once is replaced by a tie already in use, so jobs compile less.
 
-    `group` is one device's studies of one kernel, pass and dtype. `near` keeps just the problems that may lend to it.
+    `group` is one device's studies of one kernel, pass and dtype. `near` keeps only the problems in its lookup range.
     A noisy winner stays out of this, so that it changes no other entry.
     """
     by_winner: dict[str, list[tuple[StudyRow, Decision]]] = defaultdict(list)

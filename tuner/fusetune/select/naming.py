@@ -1,4 +1,4 @@
-"""From what a person types to the studies and configs that they mean."""
+"""Resolves command-line filters and config text to stored studies and configs."""
 
 from __future__ import annotations
 

@@ -24,15 +24,19 @@ SOURCES = ("exact", "nearest", "default")
 class LeftOut(NamedTuple):
     """What a problem would get if its own entry were left out.
 
-    `outcome` is `measured`; `untried` if the lent config was never timed quietly here; `failed` if it fails here;
-    or `alone` if no shape is near enough to lend one. `regret` is its time over the problem's own entry's, minus 1, if
-    measured.
+    `outcome` is `measured`; `untried` if the nearest shape's config was never timed quietly here; `failed` if it
+    fails here; or `alone` if no shape is near enough. If measured, `regret` is its time over the best time, minus 1.
     """
 
     problem: Problem
     nearest: Entry | None
     outcome: str
     regret: float | None = None
+
+    @property
+    def lender(self) -> Entry | None:
+        """The name of `nearest` in release 0.1.0."""
+        return self.nearest
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,8 @@ class Regret:
     kernel: str
     device: Device
     cases: list[LeftOut]
+
+    loans = property(lambda self: self.cases)  # its name in release 0.1.0
 
     @property
     def outcomes(self) -> dict[str, int]:
@@ -63,7 +69,7 @@ class Regret:
 
 
 def regret(store: Store, where: Filter | None = None) -> list[Regret]:
-    """Leaves each entry of the exported table out in turn, and prices the config that lookup then gives."""
+    """Leaves each entry of the exported table out in turn, and finds the cost of the config that lookup then gives."""
     rows = {(row.study.device, row.study.problem): row for row in exported_rows(store.catalog(), where)}
     table = build_table(store, where)
     families: dict[object, list[Entry]] = defaultdict(list)
@@ -74,12 +80,12 @@ def regret(store: Store, where: Filter | None = None) -> list[Regret]:
         for entry in family:
             if row := rows.get((entry.device, entry.problem)):
                 nearest = nearest_entry(row.study, Table((other for other in family if other is not entry), table.bans))
-                cases[entry.problem.kernel, entry.device].append(_price(store, row, entry.config, nearest))
+                cases[entry.problem.kernel, entry.device].append(_cost(store, row, entry.config, nearest))
     return [Regret(*key, cases[key]) for key in sorted(cases, key=lambda key: (key[0], key[1].key))]
 
 
 def nearest_entry(study: Study, table: Table) -> Entry | None:
-    """The entry that lookup gives. A space's constraint is code, so only its lists of values can be checked here."""
+    """Returns the entry that lookup gives. A space's constraint is code, so only its value lists are checked."""
 
     def valid(config: Config) -> bool:
         space = study.spaces.get(config.implementation)
@@ -88,7 +94,7 @@ def nearest_entry(study: Study, table: Table) -> Entry | None:
     return Index(table, study.device).find(study.problem, valid)
 
 
-def _price(store: Store, row: StudyRow, own: Config, nearest: Entry | None) -> LeftOut:
+def _cost(store: Store, row: StudyRow, own: Config, nearest: Entry | None) -> LeftOut:
     problem = row.study.problem
     if nearest is None:
         return LeftOut(problem, None, "alone")

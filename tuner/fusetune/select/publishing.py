@@ -1,4 +1,4 @@
-"""Reviewing what would ship, and shipping exactly that."""
+"""Compares the draft table with the latest release, and publishes it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Who won a round. Pure: the same round and rules always give the same decision."""
+"""Picks a round's winner. Pure: the same round and rules always give the same decision."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
@@ -103,7 +103,7 @@ def judge(
     unrepeatable: Collection[Config] = (),
     pin: Trial | None = None,
 ) -> Decision | None:
-    """The decision that a round gives, or None if nothing in it may win.
+    """Returns the decision that a round gives, or None if nothing in it may win.
 
     `excluded` configs are banned or were once wrong. `unrepeatable` ones may win, and are marked. `pin` is an ok trial
     of the pinned config.
@@ -118,7 +118,7 @@ def judge(
         return Decision(pin.config, time, None, None, why, repeatable=repeatable, pinned=True, noise=noise_of(pin))
     if round_ is None or not eligible:
         return None
-    winner, why = (pin.config, "pinned") if pin else _contest(comparisons, eligible, round_.incumbent, default)
+    winner, why = (pin.config, "pinned") if pin else _pick_winner(comparisons, eligible, round_.incumbent, default)
 
     def over(config: Config, baseline: Config | None) -> Interval | None:
         return comparisons.speedup(config, baseline) if baseline is not None and baseline in comparisons.times else None
@@ -148,10 +148,10 @@ def judge(
     )
 
 
-def _contest(
+def _pick_winner(
     comparisons: Comparisons, eligible: list[Config], incumbent: Config | None, default: Config
 ) -> tuple[Config, str]:
-    """The holder stays until it is beaten. Whoever beats it must then stand against the rest in turn."""
+    """Returns the winner and the reason. The current best stays until a config beats it, and so on for that one."""
     if default in eligible and (incumbent == default or incumbent not in eligible):
         holder, title = default, "the default"
     elif incumbent is not None and incumbent in eligible:

@@ -18,10 +18,12 @@ from fusetune.store.types import (
     StudyRow,
     Token,
     TrialRow,
-    round_json,
     short_id,
     study_id,
 )
+from fusetune_core.moved import renamed
+
+__getattr__ = renamed(__name__)
 
 __all__ = [
     "MAX_PAGE",
@@ -46,7 +48,6 @@ __all__ = [
     "Token",
     "TrialRow",
     "open_store",
-    "round_json",
     "short_id",
     "study_id",
 ]

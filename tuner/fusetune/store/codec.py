@@ -1,4 +1,4 @@
-"""Records to rows and back."""
+"""Converts records to database rows and back."""
 
 import json
 import statistics
@@ -13,11 +13,11 @@ from fusetune.stats.statistics import Interval
 from fusetune.stats.verdict import Decision, Substitute, noise_of
 from fusetune.store.types import Build, Progress, Rule, RunRow, TrialRow, digest, study_id
 from fusetune_core.axes import Axis
+from fusetune_core.fields import MAX_TEXT
 from fusetune_core.records import Run, Study, Trial
 from fusetune_core.table import Ban, Entry, Table
 from fusetune_core.types import Config, Device, Environment, Problem, canonical
 
-MAX_MESSAGE = 8000  # characters; a longer message keeps its start and its end
 _NOISE = "\nnoisy: "  # joins a decision's cause of noise to its reason, where an older fusetune shows it too
 
 
@@ -62,8 +62,9 @@ def _axes_text(axes: tuple[Axis, ...]) -> str:
 
 
 def shorten(text: str) -> str:
-    half = MAX_MESSAGE // 2
-    return text if len(text) <= MAX_MESSAGE else f"{text[: half - 1]}…{text[-half:]}"
+    """Cuts the middle out of a long text, so that a batch can carry it."""
+    half = MAX_TEXT // 2
+    return text if len(text) <= MAX_TEXT else f"{text[: half - 1]}…{text[-half:]}"
 
 
 def run_values(run: Run) -> dict[str, Any]:
@@ -189,8 +190,10 @@ def rule_of(row: Row[Any]) -> Rule:
 
 
 def table_of(content: bytes) -> Table:
-    """A release, which was checked when it was published. Its entries share their words with the catalog's."""
+    """A release, which was checked when it was published. Its entries share objects with the catalog."""
     data, encode = json.loads(content), json.JSONEncoder(separators=(",", ":")).encode  # its keys are already sorted
-    words = {"problem": problem_of, "device": device_of, "environment": environment_of, "config": config_of}
-    entries = (Entry(**each | {name: of(encode(each[name])) for name, of in words.items()}) for each in data["entries"])
+    parsers = {"problem": problem_of, "device": device_of, "environment": environment_of, "config": config_of}
+    entries = (
+        Entry(**each | {name: of(encode(each[name])) for name, of in parsers.items()}) for each in data["entries"]
+    )
     return Table(entries, map(Ban.from_json, data["bans"]))

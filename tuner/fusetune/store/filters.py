@@ -1,4 +1,4 @@
-"""Choosing studies as a person would name them."""
+"""Filters studies by kernel, device, environment, axes and state."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""The store as its users see it."""
+"""The store's public interface."""
 
 import os
 import statistics

@@ -1,14 +1,15 @@
-"""What the store takes and gives, besides the records of `fusetune_core`."""
+"""The types that the store accepts and returns, besides the records of `fusetune_core`."""
 
 import hashlib
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import lru_cache
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+from typing import Annotated, Any, Generic, NamedTuple, Self, TypeVar
 
 from fusetune.stats.verdict import Decision
 from fusetune_core.errors import InputError
+from fusetune_core.fields import Limits, Name, Record, Timestamp
 from fusetune_core.records import Round, Run, Study, Trial
 from fusetune_core.table import Ban
 from fusetune_core.types import Config, Device, Environment, Problem
@@ -63,7 +64,7 @@ class Page(Generic[T]):
 class Progress(NamedTuple):
     """How far a run has come, in problems. Of two reports, the later one holds."""
 
-    reported: float = 0.0
+    reported: Timestamp = 0.0
     planned: int = 0
     done: int = 0
     finished: bool = False
@@ -80,14 +81,14 @@ class Findings:
 
 
 @dataclass(frozen=True)
-class Build:
+class Build(Record):
     """What compiling a config for an architecture showed. It needs no device, so it belongs to no run or study."""
 
     problem: Problem
-    arch: str
+    arch: Name
     environment: Environment
     config: Config
-    status: str  # ok, compile_error or out_of_resources
+    status: Annotated[str, Limits(choices=("ok", "compile_error", "out_of_resources"))]
     message: str = ""
     registers: int | None = None
     spill_bytes: int | None = None
@@ -97,13 +98,10 @@ class Build:
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Self:
-        return cls(**{**data, **{name: kind.from_json(data[name]) for name, kind in _BUILD_WORDS.items()}})
-
-    def to_json(self) -> dict[str, Any]:
-        return {**vars(self), **{name: getattr(self, name).to_json() for name in _BUILD_WORDS}}
-
-
-_BUILD_WORDS: dict[str, Any] = {"problem": Problem, "environment": Environment, "config": Config}
+        nested = {
+            each.name: load(data[each.name]) for each in fields(cls) if (load := getattr(each.type, "from_json", None))
+        }
+        return cls(**{**data, **nested})
 
 
 @dataclass(frozen=True)
@@ -147,7 +145,7 @@ class RunRow:
 
     def to_json(self) -> dict[str, Any]:
         progress = {"planned": self.progress.planned, "done": self.progress.done, "state": self.state}
-        return {**asdict(self.run), **progress, "trials": self.trials, "active": self.active}
+        return {**self.run.to_json(), **progress, "trials": self.trials, "active": self.active}
 
 
 @dataclass(frozen=True, eq=False, slots=True, weakref_slot=True)
@@ -227,20 +225,11 @@ class TrialRow(NamedTuple):
 
     def to_json(self) -> dict[str, Any]:
         place = {"study_id": self.study_id, "round_id": self.round_id, "median": self.median}
-        return {**trial_json(self.trial), **place, "noisy": bool(self.noise)}
-
-
-def trial_json(trial: Trial) -> dict[str, Any]:
-    return {**vars(trial), "config": trial.config.to_json(), "samples": list(trial.samples), "notes": dict(trial.notes)}
-
-
-def round_json(round_: Round) -> dict[str, Any]:
-    incumbent = round_.incumbent.to_json() if round_.incumbent else None
-    return {**vars(round_), "trials": [trial_json(trial) for trial in round_.trials], "incumbent": incumbent}
+        return {**self.trial.to_json(), **place, "noisy": bool(self.noise)}
 
 
 @dataclass(frozen=True)
-class Rule:
+class Rule(Record):
     """A pin or a ban. A ban with no problem or no device holds for all of them."""
 
     id: int
@@ -262,12 +251,9 @@ class Rule:
     def covers(self, problem: Problem, device: Device) -> bool:
         return self.kernel == problem.kernel and self.problem in (None, problem) and self.device in (None, device)
 
-    def to_json(self) -> dict[str, Any]:
-        return {**vars(self), **self.ban.to_json()}
-
 
 @dataclass(frozen=True)
-class Release:
+class Release(Record):
     """A published table. `restores` is the number of the release that a rollback brought back."""
 
     number: int
@@ -278,9 +264,6 @@ class Release:
     who: str
     created: float
     restores: int | None = None
-
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
 
 
 @dataclass(frozen=True)

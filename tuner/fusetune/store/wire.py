@@ -1,180 +1,110 @@
-"""A batch as JSON, which is how nodes send results. Reading one trusts nothing in it."""
+"""A batch as JSON, which is how nodes send results. The models that validate it come from the records' fields."""
 
+import functools
 import json
-from typing import Annotated, Any, Literal
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from types import UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, create_model
 
-from fusetune.store.codec import MAX_MESSAGE
-from fusetune.store.types import Batch, Build, Findings, Progress, round_json, trial_json
-from fusetune_core.axes import Axis
+from fusetune.store.types import Batch, Build, Findings, Progress
 from fusetune_core.errors import InputError
+from fusetune_core.fields import MAX_TEXT, Name, Timestamp
 from fusetune_core.records import Round, Run, Study, Trial
-from fusetune_core.types import Config, Device, Environment, Problem
+from fusetune_core.types import Config, Problem, Scalar
 
 FORMAT = 1
 MAX_BYTES = 16 * 2**20
 
-Id = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")]
-Name = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00]*$")]
-Text = Annotated[str, Field(max_length=MAX_MESSAGE)]
-Count = Annotated[int, Field(ge=0, lt=2**63)]
-Moment = Annotated[float, Field(ge=0, le=1e11, description="seconds since 1970")]
-Rate = Annotated[float, Field(ge=0, le=1e30)]
-Seconds = Annotated[float, Field(ge=1e-12, le=1e6)]
-Scalar = bool | Annotated[int, Field(ge=-(2**64), le=2**64)] | float | Text
-Scalars = Annotated[dict[Name, Scalar], Field(max_length=100)]
+_DEFAULT_LIMITS: dict[Any, dict[str, Any]] = {str: {"max_length": MAX_TEXT}, int: {"ge": 0, "lt": 2**63}}
 
 
 class _Model(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
 
 
+def _validated(kind: Any, **limits: Any) -> Any:
+    """Returns the pydantic type that checks a field's JSON and converts it to the field's type."""
+    origin, args = get_origin(kind), get_args(kind)
+    if origin is Annotated:
+        return _validated(args[0], **args[1].limits)
+    if "choices" in limits:
+        return Literal[limits["choices"]]
+    if kind == Scalar:
+        return bool | _validated(int, ge=-(2**64), le=2**64) | float | _validated(str)
+    if origin in (Union, UnionType):
+        return functools.reduce(operator.or_, map(_validated, args))
+    if origin in (tuple, Sequence):
+        items = Annotated[list[_validated(args[0])], Field(fail_fast=True, **limits)]  # type: ignore[misc,valid-type]
+        return Annotated[items, AfterValidator(tuple)]
+    if origin is Mapping:
+        return Annotated[dict[_validated(Name), _validated(args[1])], Field(**limits)]  # type: ignore[misc]
+    if kind in (Config, Problem):
+        return Annotated[ConfigModel if kind is Config else ProblemModel, AfterValidator(lambda model: model.build())]
+    if kind is Progress or hasattr(kind, "to_json"):
+        return Annotated[_model(kind), AfterValidator(lambda model: kind(**vars(model)))]
+    limits = limits or _DEFAULT_LIMITS.get(kind, {})
+    return Annotated[kind, Field(**limits)] if limits else kind
+
+
+@functools.cache
+def _model(record: type, **extra: Any) -> Any:
+    """Every field is required, whatever its default in the record."""
+    hints = get_type_hints(record, include_extras=True) | extra
+    required: dict[str, Any] = {name: (_validated(kind), ...) for name, kind in hints.items()}
+    return create_model(f"{record.__name__}Model", __base__=_Model, **required)
+
+
+_Name: Any = _validated(Name)
+_Scalars: Any = _validated(Mapping[str, Scalar], max_length=100)
+_Size: Any = _validated(int) | _validated(float, ge=1e-12, le=2**53)
+
+
+# A config and a problem hold sorted pairs, so their fields are not their JSON.
 class ConfigModel(_Model):
-    implementation: Name
-    params: Scalars
+    implementation: _Name
+    params: _Scalars
 
     def build(self) -> Config:
         return Config.of(self.implementation, self.params)
 
 
 class ProblemModel(_Model):
-    kernel: Name
+    kernel: _Name
     pass_: Literal["forward", "backward"] = Field(alias="pass")
-    dtype: Name
-    sizes: Annotated[dict[Name, Count | Annotated[float, Field(ge=1e-12, le=2**53)]], Field(max_length=100)]
-    options: Scalars
+    dtype: _Name
+    sizes: Annotated[dict[_Name, _Size], Field(max_length=100)]
+    options: _Scalars
 
     def build(self) -> Problem:
         return Problem.of(self.kernel, self.pass_, self.dtype, self.sizes, self.options)
 
 
-class DeviceModel(_Model):
-    kind: Name
-    name: Annotated[str, Field(max_length=200)]
-    arch: Annotated[str, Field(max_length=200)]
-    units: Count
-
-    def build(self) -> Device:
-        return Device(**vars(self))
-
-
-class EnvironmentModel(_Model):
-    source: Text
-    torch: Text
-    compiler: Text
-
-
-class AxisModel(_Model):
-    name: Name
-    default: Scalar
-    role: Literal["size", "option", "layout"]
-    choices: Annotated[list[Scalar], Field(max_length=1000)]
-    help: Text
-
-
-class ProgressModel(_Model):
-    reported: Moment
-    planned: Count
-    done: Count
-    finished: bool
-
-
-class RunModel(_Model):
-    id: Id
-    device: DeviceModel
-    host: Text
-    command: Text
-    driver: Text
-    device_uuid: Text
-    peak_bytes_per_s: Rate | None
-    peak_flops: Annotated[dict[Name, Rate], Field(max_length=100)]
-    started: Moment
-    progress: ProgressModel
-
-    def build(self) -> Run:
-        fields = {**vars(self), "device": self.device.build()}
-        del fields["progress"]
-        return Run(**fields)
-
-
-class TrialModel(_Model):
-    id: Id
-    run_id: Id
-    config: ConfigModel
-    status: Literal["ok", "wrong", "unrepeatable", "compile_error", "out_of_resources", "timeout", "crash"]
-    samples: Annotated[list[Seconds], Field(max_length=100_000, fail_fast=True)]
-    message: Text
-    repeatable: bool | None
-    workspace_bytes: Count | None
-    notes: Scalars
-    created: Moment
-
-    def build(self) -> Trial:
-        return Trial(**{**vars(self), "config": self.config.build(), "samples": tuple(self.samples)})
-
-
-class RoundModel(_Model):
-    id: Id
-    run_id: Id
-    trials: Annotated[list[TrialModel], Field(min_length=1, max_length=256, fail_fast=True)]
-    incumbent: ConfigModel | None
-    created: Moment
-
-    def build(self) -> Round:
-        incumbent = self.incumbent.build() if self.incumbent else None
-        return Round(self.run_id, tuple(each.build() for each in self.trials), incumbent, self.id, self.created)
-
-
-class StudyModel(_Model):
-    problem: ProblemModel
-    device: DeviceModel
-    environment: EnvironmentModel
-    axes: Annotated[list[AxisModel], Field(max_length=100, fail_fast=True)]
-    spaces: dict[Name, dict[Name, Annotated[list[Scalar], Field(fail_fast=True)]]]
-    default: ConfigModel
-    bytes: Count
-    flops: Count
-    seen: Moment
-    trials: Annotated[list[TrialModel], Field(fail_fast=True)]
-    rounds: Annotated[list[RoundModel], Field(fail_fast=True)]
-
-    def build(self) -> Findings:
-        place = self.problem.build(), self.device.build(), Environment(**vars(self.environment))
-        axes = tuple(Axis.from_json(vars(axis)) for axis in self.axes)
-        study = Study(*place, axes, self.spaces, self.default.build(), self.bytes, self.flops)
-        return Findings(study, [t.build() for t in self.trials], [r.build() for r in self.rounds], self.seen)
-
-
-class BuildModel(_Model):
-    problem: ProblemModel
-    arch: Name
-    environment: EnvironmentModel
-    config: ConfigModel
-    status: Literal["ok", "compile_error", "out_of_resources"]
-    message: Text
-    registers: Count | None
-    spill_bytes: Count | None
-    shared_bytes: Count | None
-    load_bits: Count | None
-    store_bits: Count | None
+_Run: Any = _model(Run, progress=Progress)
+_Study: Any = _model(Study, seen=Timestamp, trials=Sequence[Trial], rounds=Sequence[Round])
+_Build: Any = _validated(Build)
 
 
 class BatchModel(_Model):
     """Runs, and studies with some of their trials and rounds. Storing it twice stores it once."""
 
     format: Literal[1]
-    runs: Annotated[list[RunModel], Field(fail_fast=True)]
-    studies: Annotated[list[StudyModel], Field(fail_fast=True)]
-    builds: Annotated[list[BuildModel], Field(fail_fast=True)] = []
+    runs: Annotated[list[_Run], Field(fail_fast=True)]
+    studies: Annotated[list[_Study], Field(fail_fast=True)]
+    builds: Annotated[list[_Build], Field(fail_fast=True)] = []
 
     def build(self) -> Batch:
-        progress = {run.id: Progress(**vars(run.progress)) for run in self.runs}
-        try:
-            builds = [Build.from_json(each.model_dump(by_alias=True)) for each in self.builds]
-            return Batch([run.build() for run in self.runs], [each.build() for each in self.studies], progress, builds)
-        except ValueError as error:
-            raise InputError(f"the batch is not valid: {error}") from None
+        findings = [Findings(_own(Study, each), each.trials, each.rounds, each.seen) for each in self.studies]
+        progress = {run.id: run.progress for run in self.runs}
+        return Batch([_own(Run, run) for run in self.runs], findings, progress, self.builds)
+
+
+def _own(record: Any, model: BaseModel) -> Any:
+    """Builds a record from a model that has extra fields."""
+    return record(**{field.name: getattr(model, field.name) for field in fields(record)})
 
 
 def load_batch(raw: bytes | str) -> Batch:
@@ -188,33 +118,18 @@ def load_batch(raw: bytes | str) -> Batch:
         if fault["loc"] == ("format",) and isinstance(fault["input"], int) and fault["input"] > FORMAT:
             raise InputError(f"the batch has a newer format than {FORMAT}, which this fusetune reads: upgrade it")
     place = ".".join(map(str, faults[0]["loc"]))[:200]
-    raise InputError(f"the batch is not valid: {place + ': ' if place else ''}{faults[0]['msg']}")
+    raise InputError(
+        f"the batch is not valid: {place + ': ' if place else ''}{faults[0]['msg'].removeprefix('Value error, ')}"
+    )
 
 
 def dump_batch(batch: Batch) -> bytes:
-    runs = [
-        {
-            **vars(run),
-            "device": run.device.to_json(),
-            "peak_flops": dict(run.peak_flops),
-            "progress": batch.progress.get(run.id, Progress())._asdict(),
-        }
-        for run in batch.runs
-    ]
+    runs = [{**run.to_json(), "progress": batch.progress.get(run.id, Progress())._asdict()} for run in batch.runs]
     studies, builds = [_findings_json(each) for each in batch.findings], [each.to_json() for each in batch.builds]
     data = {"format": FORMAT, "runs": runs, "studies": studies, "builds": builds}
     return json.dumps(data, separators=(",", ":"), allow_nan=False, ensure_ascii=False).encode(errors="replace")
 
 
 def _findings_json(findings: Findings) -> dict[str, Any]:
-    study = findings.study
-    return {
-        **{name: getattr(study, name).to_json() for name in ("problem", "device", "environment", "default")},
-        "axes": [axis.to_json() for axis in study.axes],
-        "spaces": {name: {key: list(each) for key, each in space.items()} for name, space in study.spaces.items()},
-        "bytes": study.bytes,
-        "flops": study.flops,
-        "seen": findings.seen,
-        "trials": [trial_json(trial) for trial in findings.trials],
-        "rounds": [round_json(round_) for round_ in findings.rounds],
-    }
+    trials, rounds = [each.to_json() for each in findings.trials], [each.to_json() for each in findings.rounds]
+    return {**findings.study.to_json(), "seen": findings.seen, "trials": trials, "rounds": rounds}

@@ -62,8 +62,8 @@ def local_workers(
 
 
 @contextlib.contextmanager
-def opened(workers: Sequence[M], excuse: Callable[[str], None] | None, deadline: float) -> Iterator[list[M]]:
-    """Starts all the workers at once, and ends them afterwards. With `excuse`, those that fail are left out."""
+def opened(workers: Sequence[M], on_failure: Callable[[str], None] | None, deadline: float) -> Iterator[list[M]]:
+    """Starts all the workers at once, and ends them afterwards. With `on_failure`, one that fails is left out."""
     with ThreadPoolExecutor(len(workers)) as pool, contextlib.ExitStack() as stack:
         for worker in workers:
             stack.callback(worker.abort)
@@ -74,8 +74,8 @@ def opened(workers: Sequence[M], excuse: Callable[[str], None] | None, deadline:
         ready = [worker for worker, error in zip(workers, errors, strict=True) if error is None]
         for worker, error in zip(workers, errors, strict=True):
             if error is not None:
-                if not ready or excuse is None or not isinstance(error, FusetuneError):
+                if not ready or on_failure is None or not isinstance(error, FusetuneError):
                     raise error
                 worker.abort()
-                excuse(f"Going on without {worker.name}: {error}")
+                on_failure(f"Going on without {worker.name}: {error}")
         yield ready

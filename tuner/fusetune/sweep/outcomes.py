@@ -1,4 +1,4 @@
-"""What a sweep is told, and what it reports."""
+"""A sweep's settings, progress callbacks and results."""
 
 import math
 from collections.abc import Sequence
@@ -45,7 +45,7 @@ class Outcome:
     decision: Decision | None = None
     measured: int = 0  # trials taken by this sweep, those of rounds included
     failures: dict[str, int] = field(default_factory=dict)  # configs that do not work, by status
-    noise: str = ""  # why the round that decides cannot be trusted; empty if it had its cores
+    noise: str = ""  # why the round that decides cannot be trusted; empty if it was quiet
 
     @property
     def bytes_per_s(self) -> float | None:
@@ -91,7 +91,7 @@ class Report:
 
 
 class Watcher(Protocol):
-    """Hears how a sweep goes, from the devices' threads."""
+    """Progress callbacks, called from the devices' threads."""
 
     def note(self, text: str) -> None:
         """Something that the user should read."""
@@ -103,7 +103,7 @@ class Watcher(Protocol):
         """A trial is starting, with `done` of the problem's `trials` behind it."""
 
     def updated(self, outcome: Outcome, settled: int, total: int) -> None:
-        """A device has left a problem. `settled` of the sweep's `total` problems need no more work."""
+        """A task has ended. `settled` of the sweep's `total` problems need no more work."""
 
 
 class Silent(Watcher):

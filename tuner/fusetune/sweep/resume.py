@@ -1,4 +1,4 @@
-"""Sorts a sweep's problems by what the database still lacks, without visiting any of them."""
+"""Sorts a sweep's problems by what the database still lacks, without starting a task for any."""
 
 import contextlib
 import itertools
@@ -20,7 +20,7 @@ _ASKED = 3  # problems from which to learn a kernel's environment; one may fail 
 
 @dataclass
 class Backlog:
-    """Each list is in the order to take it. Only a task is exact, so the finished get one too if there is time."""
+    """Each list is in running order. The sorting is an estimate, so finished jobs get a task too if there is time."""
 
     undecided: list[Job] = field(default_factory=list)
     unfinished: list[Job] = field(default_factory=list)  # they have a winner

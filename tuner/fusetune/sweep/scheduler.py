@@ -1,4 +1,4 @@
-"""Which problem a free device takes next, and for how long. With a budget it goes wide before deep."""
+"""Gives each free device its next task. With a time budget, every problem gets a winner before any is refined."""
 
 import math
 import threading
@@ -9,16 +9,16 @@ from dataclasses import dataclass, replace
 
 from fusetune.plan import Job
 
-WORTHWHILE = 3.0  # a return task is this many rounds long at least, or the closing round would be most of it
+WORTHWHILE = 3.0  # a later task is this many rounds long at least, or the closing round would be most of it
 ROUND_SECONDS = 1.5  # assumed until one has been timed
 
 
 @dataclass(frozen=True)
 class Task:
-    """One stay on a problem. It ends with a round, so all the candidates of a decision are timed on one device."""
+    """A period of work on one problem. It ends with a round, so a decision's candidates share one device."""
 
     job: Job
-    lap: int = 0
+    lap: int = 0  # how many tasks the problem has had before
     brief: bool = False  # only enough to have a winner
     until: float = math.inf  # the end of this problem's share of the budget, by time.monotonic()
     round_seconds: float = ROUND_SECONDS  # what its last round took
@@ -28,8 +28,8 @@ class Scheduler:
     """The work for one model of device, shared by the `devices` of that model.
 
     Without a deadline each problem gets one full task. With one, each first gets a brief task; the unfinished then
-    share the time that is left, lap after lap. Problems that an earlier run left `unfinished` with a winner skip the
-    brief task, and those that it `finished` come last and take no share.
+    share the time that is left, in repeated passes. Problems that an earlier run left `unfinished` with a winner skip
+    the brief task, and those that it `finished` come last and take no share.
     """
 
     def __init__(
@@ -50,11 +50,11 @@ class Scheduler:
 
     @property
     def _next(self) -> deque[Task]:
-        """This run's own problems are deepened before older ones, some of which only wait for a quieter machine."""
+        """This run's own problems are refined before older ones, some of which only wait for a quieter machine."""
         return self._waiting or self._returning or self._finished
 
     def take(self) -> Task | None:
-        """The next task, or None at the end. It waits while another device may still hand one back."""
+        """Returns the next task, or None at the end. It waits while another device may still hand one back."""
         with self._changed:
             self._changed.wait_for(lambda: self._next or not self._out or self._closed)
             now = time.monotonic()
@@ -67,7 +67,7 @@ class Scheduler:
             return replace(task, until=min(now + max(share, WORTHWHILE * task.round_seconds), self._deadline))
 
     def finish(self) -> None:
-        """The task's problem needs no more."""
+        """Ends a task whose problem needs no more work."""
         with self._changed:
             self._out -= 1
             self._changed.notify_all()

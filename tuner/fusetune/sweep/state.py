@@ -1,4 +1,4 @@
-"""What a study's trials say about the work that is left. Nothing else is kept, so any run can resume any other."""
+"""A study's progress, rebuilt from its stored trials. Nothing else is kept, so any run can resume any other."""
 
 import itertools
 import statistics
@@ -23,9 +23,9 @@ def _estimate(trial: Trial) -> float:
 
 
 def _doubtful(timed: list[Trial]) -> list[Trial]:
-    """Those that trail the best by less than the noise, as far as they are cheap to time again.
+    """Returns the trials within the noise of the best, as many as are cheap to time again.
 
-    A neighbour's burst can outlast a whole trial, and only a round is fair then. On a quiet device there are few.
+    Other load can outlast a whole trial, and only a round is fair then. On a quiet device there are few.
     """
     ranked = sorted(timed, key=lambda trial: min(trial.samples))[:_MOST_DOUBTFUL]
     noise = max((max(trial.samples) / min(trial.samples) for trial in ranked), default=1)
@@ -73,7 +73,7 @@ class StudyState:
         return [trial.config for trial in sorted(filter(_noisy, usable), key=_estimate)]
 
     def fault(self, config: Config) -> str | None:
-        """The status that rules a config out for good."""
+        """Returns the status that rules a config out for good, or None."""
         bad = [status for status in self._statuses.get(config, ()) if status != "ok"]
         lasting = [status for status in bad if status not in SECOND_CHANCE]
         return lasting[0] if lasting else bad[-1] if len(bad) > 1 else None
@@ -92,7 +92,7 @@ class StudyState:
         return min(filter(None, (self.seconds(each) for each in self.searched if each not in barred)), default=None)
 
     def finalists(self, barred: Collection[Config]) -> list[Config]:
-        """The best by median, and by fastest sample: a neighbour's noise can spoil the median of the true winner."""
+        """Returns the best configs by median and by fastest sample, since noise can spoil the true winner's median."""
         timed = [trial for config, trial in self.searched.items() if config not in barred and self.seconds(config)]
         by_median = sorted(timed, key=_estimate)[:FINALISTS]
         by_fastest = sorted(timed, key=lambda trial: min(trial.samples))[: FINALISTS - 1]

@@ -32,7 +32,7 @@ class Sweep:
     ) -> None:
         self._store, self._settings, self._watcher = store, settings, watcher
         runs: set[str] = set()
-        self._runs = [WorkerRun(worker, store, settings.command, runs) for worker in workers]
+        self._worker_runs = [WorkerRun(worker, store, settings.command, runs) for worker in workers]
         self._working = Counter(worker.device for worker in workers)
         self._jobs, self._planning = jobs, threading.Lock()
         self._schedulers: dict[Device, Scheduler] = {}
@@ -46,7 +46,7 @@ class Sweep:
     def run(self) -> Report:
         """Ctrl-C ends the measurements in progress, and the report covers what was stored."""
         ended = threading.Semaphore(0)
-        threads = [threading.Thread(target=self._serve, args=(each, ended), daemon=True) for each in self._runs]
+        threads = [threading.Thread(target=self._serve, args=(each, ended), daemon=True) for each in self._worker_runs]
         interrupted = False
         self._watcher.began(len(self._outcomes))
         try:
@@ -62,7 +62,7 @@ class Sweep:
         for thread in threads:
             if thread.is_alive():
                 thread.join()
-        for run in self._runs:
+        for run in self._worker_runs:
             run.report(len(self._outcomes), self._settled, finished=True)
         return Report(list(self._outcomes.values()), interrupted, self._error, self._warning)
 
@@ -73,11 +73,11 @@ class Sweep:
             self._stopped, self._error = True, error or self._error
         for scheduler in list(self._schedulers.values()):
             scheduler.close()
-        for run in self._runs:
+        for run in self._worker_runs:
             run.worker.abort()
 
     def _scheduler(self, worker: AnyWorker) -> Scheduler:
-        """The first device of a model to ask draws it up, from what the database holds."""
+        """Returns the scheduler for the worker's model of device. The first call builds it from the database."""
         device = worker.device
         with self._planning:
             if device not in self._schedulers:
@@ -97,12 +97,12 @@ class Sweep:
             scheduler = self._scheduler(run.worker)
             while task := scheduler.take():
                 try:
-                    outcome, round_seconds = self._task(run, task)
+                    outcome, round_seconds = self._run_task(run, task)
                 except (StoreError, InputError):
                     raise
                 except FusetuneError as error:
                     scheduler.abandon(task)
-                    self._lose(run, error)
+                    self._drop_worker(run, error)
                     return
                 if outcome.state in _SETTLED:
                     scheduler.finish()
@@ -113,12 +113,12 @@ class Sweep:
         finally:
             ended.release()
 
-    def _task(self, run: WorkerRun, task: Task) -> tuple[Outcome, float]:
+    def _run_task(self, run: WorkerRun, task: Task) -> tuple[Outcome, float]:
         job, tuning = task.job, None
         outcome = self._outcomes[job, run.worker.device]
         try:
             study, kernel = run.worker.study(job.reference, job.problem), self._kernels[job.reference]
-            self._admit(run, study)
+            self._check_environment(run, study)
             tuning = Tuning(task, kernel, study, run, self._store, self._settings, self._watcher)
             try:
                 tuning.work()
@@ -151,7 +151,7 @@ class Sweep:
             )
         self._watcher.note(self._warning)
 
-    def _admit(self, run: WorkerRun, study: Study) -> None:
+    def _check_environment(self, run: WorkerRun, study: Study) -> None:
         """An export takes one environment for a kernel and a device: all nodes must have it, and it must be newest."""
         name, device, environment = study.problem.kernel, study.device, study.environment
         with self._lock:
@@ -163,10 +163,10 @@ class Sweep:
             rows = (row for row in self._store.catalog().find(Filter(name)) if row.stale)
             ours = (row.study for row in rows if (row.study.device, row.study.environment) == (device, environment))
             if (revived := next(ours, None)) is not None:
-                run.take_up(revived)
+                run.add_study(revived)
                 self._watcher.note(f"Results for {name} from {environment} are current again.")
 
-    def _lose(self, run: WorkerRun, error: FusetuneError) -> None:
+    def _drop_worker(self, run: WorkerRun, error: FusetuneError) -> None:
         if self._stopped:
             return
         run.worker.abort()

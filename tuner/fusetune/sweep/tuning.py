@@ -1,4 +1,4 @@
-"""One task to one problem: search, then time the finalists again."""
+"""Runs one task: searches a problem's configs, then times the finalists again in a round."""
 
 import contextlib
 import itertools
@@ -58,7 +58,7 @@ class Tuning:
         self._banned = {rule.config for rule in rules if rule.kind == "ban"}
         self._pins = [rule.config for rule in rules if rule.kind == "pin"]
         self._searched = searched_spaces(self._spaces)
-        self._trials = self._allowance()
+        self._trials = self._trial_budget()
 
     def work(self) -> None:
         """Goes as far as the task allows. Every trial is stored as it ends, so this may stop anywhere."""
@@ -84,11 +84,11 @@ class Tuning:
 
     def _probe(self) -> None:
         """Times one config again where a search or a round is still due. If it is quiet, noisy trials count no more."""
-        study_state = self._state
-        disturbed = study_state.disturbed(self._banned)
-        if not disturbed or any(trial.run_id in self._run.runs for trial in study_state.searched.values()):
+        state = self._state
+        disturbed = state.disturbed(self._banned)
+        if not disturbed or any(trial.run_id in self._run.runs for trial in state.searched.values()):
             return
-        due = len(study_state.searched) < self._trials or not self._compared(self._contenders())
+        due = len(state.searched) < self._trials or not self._compared(self._contenders())
         if due and not self._time_to_close() and self._fits():
             self._try(disturbed[0])
 
@@ -105,7 +105,7 @@ class Tuning:
         return self._state.compared(contenders, self._run.runs)
 
     def outcome(self) -> Outcome:
-        study, study_state = self._study, self._state
+        study, searched = self._study, self._state.searched
         decision = decide(self._store, study)
         complete = self._search_over and not self._retries() and self._compared(self._contenders())
         state: State = "partial" if decision else "unreached"
@@ -115,17 +115,15 @@ class Tuning:
         elif complete and decision:
             state = "tuned"
         elif complete:
-            said = next(
-                (f": {t.config} is {t.status}: {t.message}" for t in study_state.searched.values() if t.message), ""
-            )
+            said = next((f": {t.config} is {t.status}: {t.message}" for t in searched.values() if t.message), "")
             state, reason = "failed", f"every config tried has failed or is banned{said}"
-        results = self._measured, study_state.faults(), decision.noise if decision else ""
+        results = self._measured, self._state.faults(), decision.noise if decision else ""
         return Outcome(study.problem, study.device, state, reason, study, decision, *results)
 
     def _read(self) -> StudyState:
         return StudyState(self._store.trials(self._study), self._store.rounds(self._study))
 
-    def _allowance(self) -> float:
+    def _trial_budget(self) -> float:
         """The trials asked for, less those that stale results have already explored, down to a fifth."""
         trials = self._settings.trials_for(self._task.job)
         if len(self._state.searched) >= trials or self._settings.strategy != "model" or not self._warm_start.stale:
@@ -140,17 +138,17 @@ class Tuning:
 
     def _proposals(self, trials: float) -> Iterator[Config]:
         """New configs until there have been `trials`, then those that get a second chance."""
-        study_state = self._state
-        if len(study_state.searched) < trials:
+        state = self._state
+        if len(state.searched) < trials:
             search = self._search()
-            while left := trials - len(study_state.searched):
+            while left := trials - len(state.searched):
                 wanted = int(min(1 + min(self._run.worker.lookahead, _LOOKAHEAD), left))
                 self._asked += itertools.islice(iter(search.ask, None), wanted - len(self._asked))
                 if not self._asked:
                     self._search_over = True
                     break
                 yield (config := self._asked.pop(0))
-                search.tell(config, study_state.seconds(config))
+                search.tell(config, state.seconds(config))
         yield from self._retries()
 
     def _retries(self) -> list[Config]:
@@ -203,21 +201,21 @@ class Tuning:
             cause = self._warm_start.stale[0][0].environment.changes(study.environment)
             use = " They guide a shorter search." * (self._settings.strategy == "model")
             self._watcher.note(f"Earlier results for {study.problem.kernel} are stale ({cause}).{use}")
-        return self._run.take_up(self._study)
+        return self._run.add_study(self._study)
 
     def _try(self, config: Config) -> None:
-        worker, study_state, run_id = self._run.worker, self._state, self._run_id
-        self._watcher.trying(self._study, len(study_state.searched), self._trials)
+        worker, state, run_id = self._run.worker, self._state, self._run_id
+        self._watcher.trying(self._study, len(state.searched), self._trials)
         if self._asked:
             worker.compile_ahead(*self._where, self._asked)
-        trial = worker.trial(*self._where, config, run_id, study_state.best(self._banned), self._deadline)
+        trial = worker.trial(*self._where, config, run_id, state.best(self._banned), self._deadline)
         self._store.add_trial(self._study, trial)
-        study_state.add(trial)
+        state.add(trial)
         self._measured += 1
 
     def _compare(self, contenders: list[Config]) -> None:
         decision, run_id = decide(self._store, self._study), self._run_id
-        # Neither a pin nor a noisy round earns the title: the winner from before them holds it.
+        # A pin or a noisy round's winner is not the incumbent: the winner from before them is.
         earlier = self._state.last_round.incumbent if self._state.last_round else None
         incumbent = decision.winner if decision and not decision.pinned and not decision.noise else earlier
         began = time.monotonic()

@@ -1,4 +1,4 @@
-"""What the database already knows that helps a search: other shapes, other devices and stale results."""
+"""Warm-starts a search from stored results: other shapes, other devices and stale results."""
 
 from dataclasses import replace
 from functools import cached_property

@@ -1,4 +1,4 @@
-"""One device in a sweep, with its run's record."""
+"""The interface that a sweep needs of a worker, and the run that records a worker's results."""
 
 import contextlib
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ from fusetune_core.types import Config, Device, Problem
 
 
 class AnyWorker(Protocol):
-    """What a sweep needs of a `Worker`, on this machine or another."""
+    """A worker on this machine or on a Ray node."""
 
     @property
     def name(self) -> str: ...
@@ -49,14 +49,14 @@ class AnyWorker(Protocol):
 class WorkerRun:
     """The run is recorded only when there is work for it, so a finished sweep writes nothing.
 
-    `runs` holds the ids of the sweep's runs, and all its stations share it.
+    `runs` holds the ids of the sweep's runs, and is shared by all its workers.
     """
 
     def __init__(self, worker: AnyWorker, store: Store, command: str, runs: set[str]) -> None:
         self.worker, self._store, self._command, self.runs = worker, store, command, runs
         self._run: Run | None = None
 
-    def take_up(self, study: Study) -> str:
+    def add_study(self, study: Study) -> str:
         """Records that this run works on a study, and returns the run's id."""
         if self._run is None:
             run = self.worker.run(self._command)

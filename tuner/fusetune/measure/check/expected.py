@@ -1,4 +1,4 @@
-"""What a problem's outputs should be, and how far from that a correct kernel may land."""
+"""A problem's reference outputs, and the tolerance for a correct kernel."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -154,7 +154,7 @@ class Expected:
         )
 
     def objection(self, outputs: Outputs) -> str | None:
-        """Why these outputs are wrong, or None. The last right ones are kept, since most configs repeat their bits."""
+        """Returns why the outputs are wrong, or None. The last correct ones are cached: most configs give the same."""
         if len(outputs) != len(self._forms):
             return f"it gave {len(outputs)} outputs, and the reference gave {len(self._forms)}"
         for at, (actual, form) in enumerate(zip(outputs, self._forms, strict=True)):

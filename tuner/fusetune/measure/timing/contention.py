@@ -1,4 +1,4 @@
-"""Asks Linux whether this process had its cores. Where a counter is missing, as on other systems, it sees nothing."""
+"""Detects CPU contention from Linux's scheduler counters. Where a counter is missing, it reports none."""
 
 import contextlib
 import os
@@ -92,7 +92,7 @@ class Monitor:
         return stolen - before[0] >= max(_MOST_STOLEN * (wanted - before[1]), _FEWEST_TICKS)
 
     def crowded(self) -> str:
-        """Says so if the threads have fewer cores than they need, which no second try will mend."""
+        """Returns a message if the threads have fewer cores than they need, which retrying cannot fix."""
         cores = len(self._cores)
         if self._threads is None or not 0 < cores < self._threads:
             return ""

@@ -1,4 +1,4 @@
-"""A GPU, as a worker sees it: NVIDIA's, or AMD's under torch's same names."""
+"""The device interface for a GPU: NVIDIA's, or AMD's through `torch.cuda`."""
 
 import statistics
 import time

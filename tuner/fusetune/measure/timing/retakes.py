@@ -1,4 +1,4 @@
-"""Takes disturbed samples again, and says when that did not help."""
+"""Takes disturbed samples again, and reports noise if that did not help."""
 
 import time
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""What a worker needs from its kind of device, and the CPU's answer. `cuda.py` has the GPU's."""
+"""The device and timer interfaces, and their CPU implementations. `cuda.py` has the GPU's."""
 
 import itertools
 import math

@@ -1,4 +1,4 @@
-"""The worker's side: dies with its parent, says what it is doing, and answers requests."""
+"""The worker process's main loop: answers requests, reports its progress, and exits when its parent does."""
 
 import contextlib
 import faulthandler

@@ -1,4 +1,4 @@
-"""What a parent and its workers say to each other."""
+"""The messages between a parent and its worker processes."""
 
 from dataclasses import dataclass
 

@@ -128,11 +128,11 @@ class WorkerProcess:
         try:
             self._connection.send(request)
         except ConnectionError:
-            return self._death()
+            return self._exit_failure()
         seen, spent, before = -1, 0.0, self._clock()
         while not self._connection.poll(_TICK):
             if self._process.poll() is not None:  # a process that it started still holds the socket
-                return self._death()
+                return self._exit_failure()
             if time.monotonic() > until:
                 raise OutOfTime("the time ran out in mid-measurement")
             step, _, allowed = self._progress.read()
@@ -142,12 +142,12 @@ class WorkerProcess:
             seen, before = step, now
             if spent > allowed:
                 return Failure("timeout", f"one call took more than {allowed:.3g} s")
-            if greed := self._greed():
-                return greed
+            if failure := self._over_memory():
+                return failure
         try:
             return self._connection.recv()
         except (EOFError, ConnectionError):
-            return self._death()
+            return self._exit_failure()
 
     def _clock(self) -> float:
         """Seconds, less those that the worker spent waiting for a core: a loaded machine is not a hang."""
@@ -157,15 +157,15 @@ class WorkerProcess:
             queued = 0.0
         return time.monotonic() - queued
 
-    def _greed(self) -> Failure | None:
-        """Stops a runaway before the kernel does, which in a container may kill every process."""
+    def _over_memory(self) -> Failure | None:
+        """Stops a runaway allocation before the OOM killer does, which in a container may kill every process."""
         with contextlib.suppress(psutil.Error):
             held = psutil.Process(self._process.pid).memory_info().rss
             if host.free_memory() < held / 19:
                 return Failure("out_of_resources", f"stopped at {held / 1e9:.1f} GB, with the memory nearly all used")
         return None
 
-    def _death(self) -> Failure:
+    def _exit_failure(self) -> Failure:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(10)
         code = self._process.returncode

@@ -1,4 +1,4 @@
-"""What runs in a worker's worker: it holds one problem at a time, and checks and samples configs on it."""
+"""Runs in the worker process: holds one problem at a time, and checks and times configs on it."""
 
 import contextlib
 import gc
@@ -131,7 +131,7 @@ class Runner:
         with Monitor(host_threads(self._hardware)) as monitor:
             self._prepare(candidates, workload, request)
             monitor.begin()
-            for _ in range(2):  # steal time cannot be laid at one sample's door, so they are all taken again
+            for _ in range(2):  # steal time cannot be traced to one sample, so all are taken again
                 began, retakes = time.monotonic(), Retakes(monitor, spare, request.deadline)
                 self._sample(candidates, workload, retakes, done, request.deadline)
                 stolen = retakes.on_host and monitor.stolen()
