@@ -7,6 +7,7 @@ p[i], p[i] = x                   one element; bf16 and fp16 read as float32, and
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -15,10 +16,13 @@ from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import intrinsic, lower_builtin, models, register_model
 
+from fusetune_kernels.backends.numba.target import HAS_FP16
+
 I16, I32, I64, F32 = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 _STORED = {"fp32": F32, "bf16": I16, "fp16": I16, "fp64": ir.DoubleType(), "i32": I32, "i64": I64}
 _READ_AS = {"fp64": types.float64, "i32": types.int32, "i64": types.int64}
 ITEM_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "fp64": 8, "i32": 4, "i64": 8}
+_REBIAS = (127 - 15) << 23  # from fp16's exponent to float32's
 
 native = intrinsic(prefer_literal=True)
 
@@ -60,7 +64,37 @@ def widen(builder: Any, raw: Any, dtype: str) -> Any:
     if dtype == "bf16":
         bits = builder.shl(builder.zext(raw, shaped(I32, raw)), constant(I32, 16, raw))
         return builder.bitcast(bits, shaped(F32, raw))
-    return builder.fpext(builder.bitcast(raw, shaped(ir.HalfType(), raw)), shaped(F32, raw)) if dtype == "fp16" else raw
+    if dtype != "fp16":
+        return raw
+    if not HAS_FP16:
+        return _widen_in_software(builder, raw)
+    return builder.fpext(builder.bitcast(raw, shaped(ir.HalfType(), raw)), shaped(F32, raw))
+
+
+def _widen_in_software(b: Any, raw: Any) -> Any:
+    word, words, floats = partial(constant, I32, like=raw), shaped(I32, raw), shaped(F32, raw)
+    bits = b.zext(raw, words)
+    size = b.and_(bits, word(0x7FFF))
+    finite = b.icmp_signed("<", size, word(0x7C00))
+    normal = b.add(b.shl(size, word(13)), b.select(finite, word(_REBIAS), word(2 * _REBIAS)))
+    subnormal = b.bitcast(b.fmul(b.sitofp(size, floats), constant(F32, 2.0**-24, raw)), words)
+    unsigned = b.select(b.icmp_signed("<", size, word(0x400)), subnormal, normal)
+    return b.bitcast(b.or_(unsigned, b.shl(b.xor(bits, size), word(16))), floats)
+
+
+def _narrow_in_software(b: Any, value: Any) -> Any:
+    word, words = partial(constant, I32, like=value), shaped(I32, value)
+    bits = b.bitcast(value, words)
+    size = b.and_(bits, word(0x7FFFFFFF))
+    odd = b.and_(b.lshr(size, word(13)), word(1))
+    normal = b.lshr(b.add(b.add(size, word(0xFFF - _REBIAS)), odd), word(13))
+    # From 0.5 on, float32 is spaced as fp16's subnormals are, so this sum does the rounding.
+    shifted = b.fadd(b.bitcast(size, value.type), constant(F32, 0.5, value))
+    subnormal = b.and_(b.bitcast(shifted, words), word(0x7FF))
+    finite = b.select(b.icmp_signed("<", size, word(_REBIAS + (1 << 23))), subnormal, normal)
+    beyond = b.select(b.fcmp_unordered("uno", value, value), word(0x7E00), word(0x7C00))
+    unsigned = b.select(b.icmp_signed("<", size, word(_REBIAS + (31 << 23))), finite, beyond)
+    return b.trunc(b.or_(unsigned, b.lshr(b.xor(bits, size), word(16))), shaped(I16, value))
 
 
 def round_bf16_bits(builder: Any, value: Any, *, any_nan: bool) -> Any:
@@ -84,9 +118,11 @@ def narrow(builder: Any, value: Any, dtype: str) -> Any:
     """float32 to stored bits, rounded as PyTorch rounds."""
     if dtype == "bf16":
         return upper_halves(builder, round_bf16_bits(builder, value, any_nan=True))
-    if dtype == "fp16":
-        return builder.bitcast(builder.fptrunc(value, shaped(ir.HalfType(), value)), shaped(I16, value))
-    return value
+    if dtype != "fp16":
+        return value
+    if not HAS_FP16:
+        return _narrow_in_software(builder, value)
+    return builder.bitcast(builder.fptrunc(value, shaped(ir.HalfType(), value)), shaped(I16, value))
 
 
 @native

@@ -8,14 +8,12 @@ Write a step once, and call it with a wide vector for the body of a row and with
 """
 
 import operator
-import platform
 from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import config, types
+from numba import types
 from numba.core import cgutils
-from numba.core.codegen import get_host_cpu_features
 from numba.extending import models, register_model
 
 from fusetune_kernels.backends.numba.pointers import (
@@ -31,11 +29,8 @@ from fusetune_kernels.backends.numba.pointers import (
     upper_halves,
     widen,
 )
+from fusetune_kernels.backends.numba.target import HAS_FMA, IS_X86
 from fusetune_kernels.backends.numba.threads import inline
-
-_X86 = platform.machine().lower() in ("x86_64", "amd64")
-_FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
-REGISTER_BYTES = 64 if "+avx512bw" in _FEATURES else 32
 
 
 class Vector(types.Type):
@@ -103,8 +98,8 @@ def width(_: Any, v: Any) -> Any:
 
 @native
 def fma(_: Any, x: Any, y: Any, z: Any) -> Any:
-    """x * y + z, rounded once."""
-    return lanewise(lambda b, *values: call_llvm(b, "llvm.fma", *values), x, y, z)
+    """x * y + z, rounded once if `HAS_FMA`, and otherwise twice."""
+    return lanewise(lambda b, *values: call_llvm(b, "llvm.fma" if HAS_FMA else "llvm.fmuladd", *values), x, y, z)
 
 
 @native
@@ -231,7 +226,7 @@ def fence(_: Any) -> Any:
     """Makes streaming stores visible to other threads."""
 
     def body(b: Any) -> None:
-        if _X86:
+        if IS_X86:
             signature = ir.FunctionType(ir.VoidType(), [])
             b.call(cgutils.get_or_insert_function(b.module, signature, "llvm.x86.sse.sfence"), [])
         else:

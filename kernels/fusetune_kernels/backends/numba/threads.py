@@ -33,6 +33,7 @@ from numba import types
 
 from fusetune_kernels._torch_compat import library_file
 from fusetune_kernels.backends.numba.pointers import I64, emit, native
+from fusetune_kernels.backends.numba.target import TAG
 from fusetune_kernels.fingerprint import hash_bytes
 
 # For the functions that a task calls. Arithmetic never raises, and nothing is reference-counted.
@@ -104,11 +105,12 @@ class Frame:
 def _named_by_content(work: Any) -> Any:
     """A copy whose name gives it a cache file of its own.
 
-    Numba watches only the file that defines a function, and its index is not safe when processes add variants at once.
+    Numba watches only the file that defines a function, and its index is not safe when processes add variants at once,
+    as unlike machines do in a shared folder.
     """
     constants = "_".join(str(cell.cell_contents) for cell in work.__closure__ or ())
     named = python_types.FunctionType(work.__code__, work.__globals__, work.__name__, None, work.__closure__)
-    named.__qualname__ = f"{work.__qualname__}_{constants}_{_sources_beside(work.__module__)}"
+    named.__qualname__ = f"{work.__qualname__}_{constants}_{_sources_beside(work.__module__)}_{TAG}"
     return named
 
 

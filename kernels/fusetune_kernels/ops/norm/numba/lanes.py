@@ -21,7 +21,8 @@ from fusetune_kernels.backends.numba.pointers import (
     round_bf16_bits,
     widen,
 )
-from fusetune_kernels.backends.numba.simd import REGISTER_BYTES, lanewise, load_bits, shuffle, store_bits
+from fusetune_kernels.backends.numba.simd import lanewise, load_bits, shuffle, store_bits
+from fusetune_kernels.backends.numba.target import REGISTER_BYTES
 
 GROUP = REGISTER_BYTES // 2  # the bf16 values in one register
 

@@ -26,6 +26,7 @@ from fusetune_kernels.backends.numba.simd import (
     where_less,
     zeros,
 )
+from fusetune_kernels.backends.numba.target import HAS_FMA
 from fusetune_kernels.backends.numba.threads import inline, outline, torch_symbol
 
 _MKL_MODE = 0x140102  # high accuracy, denormals kept, errors ignored
@@ -79,7 +80,7 @@ def _approximate(x: Any) -> Any:
 def cos_and_sin(cos: Any, sin: Any, angles: Any, count: int, target: Any, cos_at: int, sin_at: int) -> None:
     """Fills `cos` and `sin` with values that round to the dtype of the pointer `target` as PyTorch's do."""
     done = 0
-    while item_bytes(target) == 2 and done + 16 <= count:
+    while HAS_FMA and item_bytes(target) == 2 and done + 16 <= count:  # reducing the angle needs exact products
         x = load(angles + done, zeros(16))
         c, s = _approximate(x)
         error = where_less(absolute(x), _LARGEST_ANGLE, _RELATIVE_ERROR, math.nan)
