@@ -1,14 +1,14 @@
 """`patch_model`."""
 
 from collections.abc import Iterable
-from typing import Any, cast
+from typing import Any
 
 import torch
 
 from fusetune_core.errors import unknown
 from fusetune_kernels.ops.norm.api import FusedLayerNorm, FusedRMSNorm
 from fusetune_kernels.patching import norms, rope
-from fusetune_kernels.patching.classes import Different, is_patched, patched_class
+from fusetune_kernels.patching.classes import Different, is_patched, patch
 
 KERNELS = ("rms_norm", "layer_norm", "rope")
 
@@ -40,6 +40,7 @@ def patch_model(model: torch.nn.Module, *, only: str | Iterable[str] | None = No
             raise unknown("kernel", name, KERNELS)
     kinds: list[Any] = [rope] * ("rope" in wanted) + [norms] * any(name != "rope" for name in wanted)
     report = Patched()
+    scripts: list[str] = []  # the outermost ones, which are reported
     # The probes are small CPU computations, whatever modes the caller has switched on.
     with (
         torch.device("cpu"),
@@ -49,6 +50,11 @@ def patch_model(model: torch.nn.Module, *, only: str | Iterable[str] | None = No
         torch.random.fork_rng([]),
     ):
         for name, module in model.named_modules():
+            if isinstance(module, torch.jit.ScriptModule):
+                if not any(name.startswith(f"{each}.".lstrip(".")) for each in scripts):
+                    scripts.append(name)
+                    report.skipped[name] = "it is TorchScript, whose code cannot be changed"
+                continue
             kind = next((kind for kind in kinds if kind.looks_like_one(module)), None)
             if kind is None or is_patched(module) or isinstance(module, FusedRMSNorm | FusedLayerNorm):
                 continue
@@ -57,7 +63,7 @@ def patch_model(model: torch.nn.Module, *, only: str | Iterable[str] | None = No
                     raise Different("another library has replaced its forward; call patch_model before that")
                 recipe = kind.recognise(module)
                 if recipe.kernel in wanted:
-                    module.__class__ = patched_class(cast(type, type(module)), kind.make_forward, recipe)
+                    patch(module, kind.make_forward, recipe)
                     report[name] = recipe.kernel
             except Different as reason:
                 report.skipped[name] = str(reason)

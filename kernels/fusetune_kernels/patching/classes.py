@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any
 
 import torch
+from torch.nn.utils import parametrize
 
 Module = torch.nn.Module
 MakeForward = Callable[[Any, Any], Callable[..., Any]]  # (the original class, a recipe) to the new `forward`
@@ -16,6 +17,14 @@ class Different(Exception):
 
 def is_patched(module: Module) -> bool:
     return hasattr(type(module), "_fusetune_recipe")
+
+
+def patch(module: Module, make_forward: MakeForward, recipe: Hashable) -> None:
+    patched = patched_class(parametrize.type_before_parametrizations(module), make_forward, recipe)
+    if parametrize.is_parametrized(module):
+        # Its class must stay outermost to be removed. Deep copies of the module share that class, so it is copied.
+        patched = type(type(module).__name__, (patched,), dict(vars(type(module))))
+    module.__class__ = patched
 
 
 @cache

@@ -1,20 +1,25 @@
 """Recognises a norm by what it computes, and gives it a fused `forward`."""
 
 import copy
+import functools
 import inspect
 from collections.abc import Callable
+from numbers import Real
+from types import FunctionType, NoneType
 from typing import Any, NamedTuple
 
 import torch
 
+from fusetune_core.errors import InputError
 from fusetune_kernels.ops.norm import reference
-from fusetune_kernels.ops.norm.api import fused_layer_norm, rms_norm
+from fusetune_kernels.ops.norm.api import fused_layer_norm, is_widened, rms_norm
 from fusetune_kernels.ops.norm.arguments import ROUNDINGS, Options
 from fusetune_kernels.patching.classes import Different, Module, agree
 
 Tensor = torch.Tensor
 
 _EPS_NAMES = ("eps", "variance_epsilon", "epsilon")
+_EPS_TYPES: Any = (float, NoneType, Real)  # a float is a Real, but is quicker to recognise alone
 _DTYPES = (  # of the input and of the parameters
     (torch.float32, torch.float32),
     (torch.bfloat16, torch.bfloat16),
@@ -29,6 +34,8 @@ class Recipe(NamedTuple):
     rounding: str = "once"
     eps: str = "eps"  # the attribute that holds it
     own_shape: bool = True  # whether `normalized_shape` gives the axes, rather than the weight
+    shape: tuple[int, ...] | None = None  # the weight's, when it was probed
+    settings: tuple[tuple[str, Any], ...] = ()  # the module's other attributes then, which may choose its formula
 
 
 def looks_like_one(module: Module) -> bool:
@@ -51,11 +58,13 @@ def recognise(module: Module) -> Recipe:
     if extra or next(module.children(), None) is not None:
         raise Different("it holds more than a weight and a bias")
     eps = next((name for name in _EPS_NAMES if isinstance(getattr(module, name, None), float)), None)
-    weight = module._parameters.get("weight")
-    if eps is None or weight is None or weight.dim() == 0:
+    weight, bias = dict(module.named_parameters()).get("weight"), getattr(module, "bias", None)
+    if eps is None or weight is None or torch.nn.parameter.is_lazy(weight) or weight.dim() == 0:
         raise Different("it has no weight or no epsilon to compare with")
+    if not isinstance(bias, Tensor | None):
+        raise Different("its bias is not a tensor")
     recipes = [Recipe("layer_norm", "once", eps, False)]
-    if getattr(module, "bias", None) is None:
+    if bias is None:
         recipes += [Recipe("rms_norm", rounding, eps, False) for rounding in ROUNDINGS]
     for dtypes in _DTYPES:
         try:
@@ -65,17 +74,25 @@ def recognise(module: Module) -> Recipe:
                 raise Different(f"it failed on a test input: {type(error).__name__}: {error}") from None
     if not recipes:
         raise Different("its results differ from those of RMSNorm and LayerNorm, in value or in rounding")
-    return recipes[0]
+    settings = {name: value for name, value in vars(module).items() if name != eps and _is_setting(name, value)}
+    if bias is None and (hasattr(module, "bias") or recipes[0].kernel == "layer_norm"):
+        settings["bias"] = None
+    return recipes[0]._replace(shape=tuple(weight.shape), settings=tuple(settings.items()))
+
+
+def _is_setting(name: str, value: Any) -> bool:
+    parts = value if isinstance(value, tuple) else (value,)
+    plain = all(isinstance(part, int | float | str | torch.dtype | None) for part in parts)
+    return plain and name != "training" and not name.startswith("_")
 
 
 def _survivors(module: Any, recipes: list[Recipe], dtype: torch.dtype, weight_dtype: torch.dtype) -> list[Recipe]:
     """The recipes that agree with a copy of the module that has random parameters. Hooks are not run."""
     generator, shape = torch.Generator().manual_seed(0), tuple(module.weight.shape)
     twin = copy.copy(module)
-    twin._parameters = {
-        name: None if old is None else torch.randn(old.shape, generator=generator, dtype=torch.float32).to(weight_dtype)
-        for name, old in module._parameters.items()
-    }
+    for name in ("weight", "bias"):
+        if (old := getattr(module, name, None)) is not None:  # `setattr` would reach the table that the two share
+            vars(twin)[name] = torch.randn(old.shape, generator=generator, dtype=torch.float32).to(weight_dtype)
     rows = max(4, 256 // module.weight.numel())
     for training, lead in ((True, (4, rows)), (False, (4, 2, rows))):
         twin.training = training
@@ -105,17 +122,41 @@ def _same(actual: Any, expected: Tensor, x: Tensor, scales: Tensor) -> bool:
 
 
 def make_forward(original: Any, recipe: Recipe) -> Callable[..., Any]:
-    kernel, rounding, eps, own_shape = recipe
+    """A call that the probe says nothing of, or that the kernel refuses, goes to the module's own `forward`."""
+    kernel, rounding, eps_name, own_shape, probed_shape, settings = recipe
+    centered = kernel == "layer_norm"
+
+    def as_probed(module: Any, x: Tensor, weight: Any, eps: Any) -> bool:
+        for name, then in settings:
+            now = getattr(module, name, None)
+            if type(now) is not type(then) or now != then:
+                return False
+        if not x.is_cpu and is_widened(centered, x, rounding):  # autocast may or may not widen the module's formula
+            return False
+        return eps is not None and isinstance(weight, Tensor) and (probed_shape is None or weight.shape == probed_shape)
+
+    def fused(module: Any, x: Any) -> Any:
+        if isinstance(x, Tensor) and x.dtype is not torch.float64 and not x.is_nested:
+            weight, eps = module.weight, getattr(module, eps_name)
+            try:
+                if isinstance(eps, _EPS_TYPES) and (own_shape or as_probed(module, x, weight, eps)):
+                    shape = module.normalized_shape if own_shape else weight.shape
+                    if centered:
+                        return fused_layer_norm(x, shape, weight, getattr(module, "bias", None), eps)
+                    return rms_norm(x, shape, weight, eps, None, rounding)
+            except InputError:
+                if x.is_quantized:  # `convert` goes by a module's exact class, so it has left this one in floats
+                    raise InputError("a patched norm cannot be quantized: call patch_model after `convert`") from None
+        return original.forward(module, x)
 
     def forward(self: Any, x: Any = None, /, **named: Tensor) -> Any:
         if x is None:
             (x,) = named.values()
-        if x.dtype is torch.float64 or x.is_nested:  # the probe says nothing of these
-            return original.forward(self, x)
-        weight = self.weight
-        shape = self.normalized_shape if own_shape else weight.shape
-        if kernel == "rms_norm":
-            return rms_norm(x, shape, weight, getattr(self, eps), None, rounding)
-        return fused_layer_norm(x, shape, weight, getattr(self, "bias", None), getattr(self, eps))
+        return fused(self, x)
 
-    return forward
+    # As a wrapper it has the original's signature, for torch.fx and torch.export. TorchScript compiles the source of
+    # what is wrapped, in the wrapper's globals, so a scripted module is the original one.
+    space = getattr(inspect.unwrap(original.forward), "__globals__", {})
+    code = forward.__code__.replace()  # Dynamo keeps compiled frames by code object, for one set of globals
+    wrapper = FunctionType(code, space, None, forward.__defaults__, forward.__closure__)
+    return functools.update_wrapper(wrapper, original.forward)

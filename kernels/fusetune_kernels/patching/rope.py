@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fusetune_core.errors import InputError
 from fusetune_kernels.ops.rope import reference
 from fusetune_kernels.ops.rope.api import rotate_heads_first
 from fusetune_kernels.ops.rope.arguments import Options
@@ -69,6 +70,8 @@ def _same(function: Callable[..., Any], interleaved: bool, rot: int) -> bool:
 
 def _as_probed(partial: bool, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> bool:
     """False for a call that leans on broadcasting or type promotion in a way that the probe did not."""
+    if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(cos, Tensor) and isinstance(sin, Tensor)):
+        return False  # such as torch.fx's proxies
     q_shape, k_shape, table = q.shape, k.shape, cos.shape
     return (
         (len(q_shape), len(k_shape), len(table)) == (4, 4, 3)
@@ -86,7 +89,10 @@ def _fused(original: Callable[..., Any], interleaved: bool, partial: bool) -> Ca
             q, k, cos, sin = args
             if q.dtype != cos.dtype:  # under autocast the tables are fp32, and so is the model's product
                 q, k = q.float(), k.float()
-            return rotate_heads_first(q, cos, sin, interleaved), rotate_heads_first(k, cos, sin, interleaved)
+            try:
+                return rotate_heads_first(q, cos, sin, interleaved), rotate_heads_first(k, cos, sin, interleaved)
+            except InputError:  # the model's own function may accept more
+                return original(*args)
         return original(*args, **named)
 
     return apply

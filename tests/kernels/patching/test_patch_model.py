@@ -14,6 +14,7 @@ from torch.testing import assert_close
 import fusetune_kernels as fk
 from fusetune_core.errors import InputError
 from fusetune_core.lookup import MAX_DISTANCE, distance
+from fusetune_kernels.export import decompose
 from fusetune_kernels.registry import BUILT_IN, find_kernel
 
 TINY = {
@@ -204,3 +205,74 @@ def test_torchs_own_norms():
     ]
     assert_close(model(x), expected)
     assert_close(model[0](input=x), model[0](x))
+
+
+def apply_rotary_pos_emb(q, k, cos, sin):
+    cos, sin = cos.unsqueeze(1), sin.unsqueeze(1)
+    return q * cos + rotate_half(q) * sin, k * cos + rotate_half(k) * sin
+
+
+def rotate_half(x):
+    half = x.shape[-1] // 2
+    return torch.cat((-x[..., half:], x[..., :half]), -1)
+
+
+class Scores(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.tensor(0.5))
+
+    def forward(self, q, k, cos, sin):
+        q, k = apply_rotary_pos_emb(q, k, cos, sin)
+        return q @ k.mT * self.scale
+
+
+def rope_inputs(dim=8):
+    return torch.randn(2, 3, 5, dim), torch.randn(2, 3, 5, dim), torch.randn(2, 5, dim), torch.randn(2, 5, dim)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize(
+    "convert",
+    [
+        torch.fx.symbolic_trace,
+        torch.jit.script,
+        lambda module: torch.jit.trace(module, rope_inputs()),
+        lambda module: torch.export.export(module, rope_inputs()).module(),
+        lambda module: torch.compile(module, backend="eager", dynamic=True, fullgraph=True),
+    ],
+    ids=["fx", "script", "trace", "export", "compile"],
+)
+def test_a_patched_rope_becomes_a_graph(convert):
+    module, inputs = Scores(), rope_inputs()
+    assert fk.patch_model(module) == {"": "rope"}
+    assert_close(convert(module)(*inputs), Scores()(*inputs))
+
+
+def test_a_rope_that_the_kernel_refuses_stays_with_the_model():
+    module, (q, k, cos, sin) = Scores(), rope_inputs()
+    fk.patch_model(module)
+    for inputs in (rope_inputs(7), (q, k, cos, sin[:1]), (q, k, cos, sin.half())):
+        assert_close(module(*inputs), Scores()(*inputs))
+
+
+def test_a_parametrized_attention_module_is_patched():
+    module, inputs = Scores(), rope_inputs()
+    nn.utils.parametrize.register_parametrization(module, "scale", nn.Tanh())
+    expected = module(*inputs)
+    fk.patch_model(module)
+    nn.utils.parametrize.remove_parametrizations(module, "scale")
+    with fk.trace() as calls:
+        assert_close(module(*inputs), expected)
+    assert len(calls) == 2
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_patched_model_exports_to_plain_operators(strict):
+    model = build("llama")
+    expected = model(TOKENS, use_cache=False).logits
+    fk.patch_model(model)
+    program = torch.export.export(model, (TOKENS,), {"use_cache": False}, strict=strict)
+    plain = decompose(program)
+    assert "ops.fusetune" in program.graph_module.code and "ops.fusetune" not in plain.graph_module.code
+    assert_close(plain.module()(TOKENS, use_cache=False).logits, expected)

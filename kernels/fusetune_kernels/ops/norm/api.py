@@ -1,7 +1,7 @@
 """The public functions and modules of RMSNorm and LayerNorm."""
 
 from collections.abc import Sequence
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -13,6 +13,10 @@ from fusetune_kernels.ops.norm.description import LAYER_NORM, RMS_NORM
 from fusetune_kernels.runtime.tensors import real_number, require_tensors
 
 Tensor = torch.Tensor
+if TYPE_CHECKING:
+    _Output = Any  # a tensor, or with a residual two
+else:
+    _Output = Tensor  # TorchScript needs one type
 
 # Python calls a bound method faster than it calls an object.
 _layer_norm, _rms_norm = LAYER_NORM.__call__, RMS_NORM.__call__
@@ -52,7 +56,7 @@ def fused_rms_norm_fn(
 def rms_norm(
     x: Tensor, shape: Any, weight: Any, eps: float | None, residual: Any = None, rounding: str = "once"
 ) -> Any:
-    """`fused_rms_norm_fn` with the normalised axes given, as a tuple, so that there can be several and no weight."""
+    """`fused_rms_norm_fn` with the normalised axes given, so that there can be several and no weight."""
     if not (isinstance(x, Tensor) and (weight is None or isinstance(weight, Tensor))):
         require_tensors(x=x, weight=weight)
     if residual is not None:
@@ -62,6 +66,8 @@ def rms_norm(
             x, residual = x.to(dtype), residual.to(dtype)
     if shape is None:
         shape = x.shape[-1:] if weight is None else weight.shape
+    elif not isinstance(shape, tuple):
+        shape = tuple(shape) if isinstance(shape, Sequence) else (shape,)
     if eps is None:
         eps = torch.finfo(working_dtype(x)).eps
     return _norm(False, x, weight, None, residual, shape, eps, rounding)
@@ -96,7 +102,7 @@ def _norm(centered: bool, x: Tensor, weight: Any, bias: Any, residual: Any, shap
         if isinstance(eps, bool):
             raise InputError(f"eps must be a number from 0, not {eps!r}")
         eps = real_number("eps", eps)
-    if not x.is_cpu and autocasting() and _is_widened(centered, x, rounding):
+    if not x.is_cpu and autocasting() and is_widened(centered, x, rounding):
         total = x if residual is None else x + residual
         weight, bias = (each if each is None else each.float() for each in (weight, bias))
         out = _norm(centered, total.float(), weight, bias, None, shape, eps, rounding)
@@ -107,7 +113,7 @@ def _norm(centered: bool, x: Tensor, weight: Any, bias: Any, residual: Any, shap
     return results[0] if residual is None else results[:2]
 
 
-def _is_widened(centered: bool, x: Tensor, rounding: str) -> bool:
+def is_widened(centered: bool, x: Tensor, rounding: str) -> bool:
     """Whether PyTorch's operator would run in fp32 here. A model's own formula keeps its dtypes under autocast."""
     kind, half = x.device.type, x.dtype in (torch.bfloat16, torch.float16)
     return kind in _WIDENED[centered] and torch.is_autocast_enabled(kind) and rounding == "once" and half
@@ -135,8 +141,21 @@ class FusedRMSNorm(torch.nn.RMSNorm):
         if self.weight is not None:
             torch.nn.init.constant_(self.weight, 0.0 if self.rounding == "gemma" else 1.0)
 
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> _Output:
+        if torch.jit.is_scripting() or (isinstance(x, Tensor) and x.is_nested):
+            if residual is not None:
+                raise ValueError("in TorchScript or with nested tensors, add the residual to x before the call")
+            return self._unfused(x)
         return rms_norm(x, self.normalized_shape, self.weight, self.eps, residual, self.rounding)
+
+    def _unfused(self, x: Tensor) -> Tensor:
+        weight = self.weight
+        if weight is None or self.rounding == "once":
+            return torch.rms_norm(x, self.normalized_shape, weight, self.eps)
+        if self.rounding == "llama":
+            return torch.rms_norm(x, self.normalized_shape, None, self.eps) * weight
+        wide = torch.promote_types(x.dtype, torch.float32)
+        return torch.rms_norm(x.to(wide), self.normalized_shape, 1 + weight.to(wide), self.eps).to(x.dtype)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, rounding={self.rounding}"
@@ -146,6 +165,8 @@ class FusedLayerNorm(torch.nn.LayerNorm):
     """`torch.nn.LayerNorm` on the fused kernel."""
 
     def forward(self, input: Tensor) -> Tensor:
+        if torch.jit.is_scripting() or (isinstance(input, Tensor) and input.is_nested):
+            return torch.nn.functional.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
         return fused_layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
 
 
