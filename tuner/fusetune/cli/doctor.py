@@ -1,6 +1,7 @@
 """`tune doctor`."""
 
 import itertools
+import re
 
 import typer
 
@@ -16,14 +17,12 @@ def doctor(as_json: Json = False) -> None:
     clash = [Finding("note", "command", whose, fix)] if (whose := other_tune()) else []
     findings = []
     for found in itertools.chain(clash, examine()):
-        subject = (
-            found.subject.replace("tune", program_name(), 1) if found.subject.startswith("tune ") else found.subject
-        )
-        finding = found._replace(subject=subject, detail=as_typed(found.detail), fix=as_typed(found.fix))
+        finding = found._replace(detail=as_typed(found.detail), fix=as_typed(found.fix))
         findings.append(finding)
         if not as_json:
+            subject = re.sub("^tune(?= )", program_name(), finding.subject)  # scripts match on the JSON's subject
             more = f"\nfix: {finding.fix}" if finding.fix else ""
-            say(f"{finding.state:<5} {finding.subject:<16} " + (finding.detail + more).replace("\n", "\n" + " " * 23))
+            say(f"{finding.state:<5} {subject:<16} " + (finding.detail + more).replace("\n", "\n" + " " * 23))
     if as_json:
         print_json([finding._asdict() for finding in findings])
     if any(finding.state == "fail" for finding in findings):
