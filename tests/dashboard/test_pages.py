@@ -76,7 +76,7 @@ def test_overview_figures_are_geometric_means_of_current_results(store, get):
         times = {history.config(64): 1e-5, history.DEFAULT: gain * 1e-5, history.TORCH: 9e-5}
         store.add_round(study, history.make_round(run, times, noise=0))
     page = get("/")
-    assert "Over PyTorch 9.00×" in page.text and "Over the default config 4.00×" in page.text
+    assert "Over eager PyTorch 9.00×" in page.text and "Over the default config 4.00×" in page.text
     assert named(page.figures["gains"], "Over the default")["x"] == pytest.approx([4])
     current, stale = page.rows("Kernels and devices")
     assert (current["Tuned"], current["Needs a look"]) == ("2 of 2", "nothing")
