@@ -15,7 +15,7 @@ from fusetune_core.axes import Axis, dtype_name
 from fusetune_core.errors import InputError, unknown
 from fusetune_core.space import Space
 from fusetune_core.types import TORCH, Config, Device, Environment, Params, Problem
-from fusetune_kernels._torch_compat import size_hint
+from fusetune_kernels._torch_compat import autocast_off, size_hint
 from fusetune_kernels.fingerprint import fingerprint, hash_bytes
 from fusetune_kernels.hooks import Hooks
 from fusetune_kernels.runtime import generic_operator, inference, operators, shortcuts
@@ -121,7 +121,8 @@ class Kernel:
     def call_reference(self, *args: Any) -> Any:
         """The call in plain PyTorch, which autograd, torch.func and any tensor subclass can see through."""
         if self.hooks.formula is None:
-            return self.reference(self.problem_for(*args), *args)
+            with autocast_off():  # as its implementations run
+                return self.reference(self.problem_for(*args), *args)
         return self.hooks.formula(*args)
 
     def problem_for(self, *args: Any) -> Problem:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from fusetune_kernels import _torch_compat as compat
-from fusetune_kernels.runtime.tensors import tensors_among
+from fusetune_kernels.runtime.tensors import materialized, tensors_among
 
 if TYPE_CHECKING:
     from fusetune_kernels.kernel import Kernel, Launch
@@ -74,13 +74,15 @@ def _save_arguments(ctx: Any, args: tuple[Any, ...], outputs: Any) -> None:
 def _through_reference(kernel: Kernel, ctx: Any, grads: tuple[Any, ...]) -> tuple[Any, ...]:
     """Runs the reference again, and differentiates it."""
     saved, needs, again = iter(ctx.saved_tensors), ctx.needs_input_grad[:-1], torch.is_grad_enabled()
-    with torch.enable_grad():
-        args = [ctx.constants[at] if at in ctx.constants else next(saved) for at in range(len(needs))]
+    with torch.enable_grad(), compat.autocast_off():
+        args = [ctx.constants[at] if at in ctx.constants else materialized(next(saved)) for at in range(len(needs))]
         # An alias for each argument keeps the gradients apart when one tensor is given twice, or feeds another.
         args = [arg.view_as(arg) if need else arg for arg, need in zip(args, needs, strict=True)]
         outputs = kernel.call_reference(*args)
         outputs = outputs if isinstance(outputs, tuple | list) else (outputs,)
-        used = [(y, grad) for y, grad in zip(outputs, grads, strict=True) if y is not None and y.requires_grad]
+        used = [
+            (y, materialized(grad)) for y, grad in zip(outputs, grads, strict=True) if y is not None and y.requires_grad
+        ]
         if not used:
             return ()
         wanted = [arg for arg, need in zip(args, needs, strict=True) if need]

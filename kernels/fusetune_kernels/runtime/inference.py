@@ -68,9 +68,16 @@ def _signature(args: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(
         _Layout(tuple(map(size_hint, arg.shape)), tuple(map(size_hint, arg.stride())), arg.dtype)
         if isinstance(arg, torch.Tensor)
-        else size_hint(arg)
+        else _concrete(arg)
         for arg in args
     )
+
+
+def _concrete(value: Any) -> Any:
+    """A value with nothing symbolic inside it. A dataclass is compared by its fields."""
+    if hasattr(type(value), "__dataclass_fields__"):
+        value = tuple(getattr(value, name) for name in value.__dataclass_fields__)
+    return tuple(map(_concrete, value)) if isinstance(value, tuple) else size_hint(value)
 
 
 def _same(a: Any, b: Any) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -10,17 +11,16 @@ import torch
 
 from fusetune_kernels import _torch_compat as compat
 from fusetune_kernels.runtime import dispatch, generic_operator, gradients
-from fusetune_kernels.runtime.tensors import is_lazy, materialized, needs_gradient, needs_reference, tensors_among
+from fusetune_kernels.runtime.tensors import materialized, needs_gradient, needs_reference, tensors_among
 
 if TYPE_CHECKING:
     from fusetune_kernels.hooks import Operator
     from fusetune_kernels.kernel import Kernel
 
-Tensor = torch.Tensor
 Compute = Callable[["Kernel", tuple[Any, ...]], Any]
 
 _library = torch.library.Library("fusetune", "FRAGMENT")
-decompositions: dict[Any, Callable[..., Any]] = {}  # each operator in terms of PyTorch's own
+decomposing = ContextVar("decomposing", default=False)  # whether each operator is to be traced as its reference
 
 
 class Codec(Protocol):
@@ -64,7 +64,7 @@ def register(kernel: Kernel) -> None:
 
 
 def _launch(kernel: Kernel, args: tuple[Any, ...]) -> Any:
-    args = tuple([materialized(arg) if isinstance(arg, Tensor) and is_lazy(arg) else arg for arg in args])
+    args = tuple(map(materialized, args))
     return dispatch.run(kernel, dispatch.key_of(kernel, args), args)
 
 
@@ -86,7 +86,7 @@ def _define(name: str, schema: str, codec: Codec) -> None:
     def with_autograd(*flat: Any) -> Any:
         """`torch.library.register_autograd` would drop tangents without a word, and refuses torch.func."""
         tensors = tensors_among(each for arg in flat for each in (arg if isinstance(arg, list) else (arg,)))
-        if needs_reference(tensors):
+        if needs_reference(tensors) or decomposing.get() or torch.onnx.is_in_onnx_export():
             return by(_reference, *flat)
         if not needs_gradient(tensors):
             return compat.below_autograd(operator, *flat)
@@ -101,10 +101,9 @@ def _define(name: str, schema: str, codec: Codec) -> None:
 
         return by(differentiate, *flat)
 
-    decompositions[operator] = partial(by, _reference)
     _library.impl(name, compat.untraced(lambda *flat: by(_launch, *flat)), "CompositeExplicitAutograd")
     _library.impl(name, compat.untraced(with_autograd), "Autograd")
-    _library.impl(name, decompositions[operator], "FuncTorchBatchedDecomposition")
+    _library.impl(name, partial(by, _reference), "FuncTorchBatchedDecomposition")
     torch.library.register_fake(operator, lambda *flat: by(_fake, *flat), lib=_library)
 
 

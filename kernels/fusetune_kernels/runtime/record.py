@@ -4,10 +4,11 @@ import atexit
 import contextlib
 import multiprocessing.util
 import os
-import sys
 import threading
 import time
 from collections import Counter
+
+import filelock
 
 from fusetune_core.files import is_database
 from fusetune_core.shapes import shape_line
@@ -68,12 +69,10 @@ class Recorder:
         text = "".join(shape_line(problem, count) for problem, count in counts.items()).encode()
         try:
             os.makedirs(os.path.dirname(self._path), exist_ok=True)
-            with open(self._path, "a+b", buffering=0) as file:
-                if sys.platform != "win32":
-                    import fcntl
-
-                    with contextlib.suppress(OSError):  # NFS appends need the lock; some filesystems have none
-                        fcntl.flock(file, fcntl.LOCK_EX)
+            with contextlib.ExitStack() as stack:
+                with contextlib.suppress(OSError, NotImplementedError):  # NFS needs the lock; some systems have none
+                    stack.enter_context(filelock.FileLock(f"{self._path}.lock"))
+                file = stack.enter_context(open(self._path, "a+b", buffering=0))
                 if file.seek(0, os.SEEK_END):
                     file.seek(-1, os.SEEK_END)
                     text = text if file.read(1) == b"\n" else b"\n" + text  # end a killed job's torn line

@@ -32,11 +32,9 @@ def route(kernel: Kernel, args: tuple[Any, ...]) -> Any:
     if torch.compiler.is_dynamo_compiling():  # the operator makes the other choices, out of Dynamo's sight
         return operators.call(kernel, _for_training(kernel, args) if needs_gradient(tensors) else args)
 
-    if lazy := [at for at, arg in enumerate(args) if isinstance(arg, torch.Tensor) and is_lazy(arg)]:
-        dense = tuple(
-            materialized(arg) if at in lazy and at not in kernel.mutates else arg for at, arg in enumerate(args)
-        )
-        return kernel.call_reference(*dense) if set(lazy) & set(kernel.mutates) else kernel(*dense)
+    if any(map(is_lazy, tensors)):
+        dense = [arg if at in kernel.mutates else materialized(arg) for at, arg in enumerate(args)]
+        return kernel.call_reference(*dense) if any(map(is_lazy, kernel.updated(*args))) else kernel(*dense)
     if needs_reference(tensors) or (tensors[0].is_meta and not kernel.built_in):
         return kernel.call_reference(*args)
     with_gradient = needs_gradient(tensors)

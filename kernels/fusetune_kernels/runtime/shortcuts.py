@@ -27,7 +27,7 @@ Route = Callable[["Kernel", tuple[Any, ...]], Any]
 Signature = tuple[Any, ...]
 
 MAX_KERNELS, MAX_SIGNATURES = 1024, 32
-_ALIKE = 8  # layouts and dtypes that are kept for one size
+_ALIKE = 8  # layouts and dtypes that are kept for one shape
 _lock = threading.Lock()
 
 _FUNCTION = """
@@ -43,7 +43,7 @@ _BLOCK = """
         if {fits}:
             try:
                 alike = met{block}[{key}]
-            except (KeyError, TypeError):
+            except (KeyError, TypeError, RuntimeError, AttributeError):
                 alike = ()
             for matches, launch, call in alike:
                 if matches({tensors}):
@@ -92,7 +92,7 @@ class Shortcut:
         block, fits, key = len(self._signatures), [], []
         tensors: list[str] = []
         for at, kind in enumerate(signature):
-            self._scope[f"type{block}_{at}"] = kind[0] if isinstance(kind, tuple) else kind
+            self._scope[f"type{block}_{at}"] = kind
             if kind is None:
                 fits.append(f"a{at} is None")
             elif not isinstance(kind, tuple):
@@ -100,10 +100,12 @@ class Shortcut:
                 key += [f"a{at}"] * (at not in self._varying)
             elif kind[1] != at:  # the guards never match one tensor given twice
                 fits.append(f"a{at} is a{kind[1]}")
-            else:  # the guards check the types, but the key reads the first tensor before they run
-                fits.append(f"a{at} is not None" if tensors else f"type(a{at}) is type{block}_{at}")
+            else:
+                fits.append(f"a{at} is not None")
                 tensors.append(f"a{at}")
-        key += [f"{tensors[0]}.numel()", "threads()", "deterministic()", "grad_enabled()"]
+        # The guards abort the process on a nested tensor. Its shape raises instead, and so does what is no tensor.
+        key += [f"{tensors[0]}.shape", *(f"{name}.is_nested" for name in tensors[1:])]
+        key += ["threads()", "deterministic()", "grad_enabled()"]
         key += ["settings()"] * (self._scope["settings"] is not None)
         names, key_text = ", ".join(f"a{at}" for at in range(len(signature))), ", ".join(key)
         met = self._scope[f"met{block}"] = {}

@@ -1,6 +1,7 @@
 """What kind of thing an argument is. A raw pointer may be taken only from a plain tensor that holds its own values."""
 
 from collections.abc import Iterable, Sequence
+from numbers import Complex, Real
 from typing import Any
 
 import torch
@@ -26,9 +27,12 @@ def real_number(name: str, value: Any) -> float:
     """A float from any real number of Python or NumPy. One that torch.compile has made symbolic stays so."""
     if isinstance(value, torch.SymFloat | torch.SymInt):
         return torch.sym_float(value)
-    if isinstance(value, Tensor | str | bytes | complex) or not hasattr(value, "__float__"):
-        raise InputError(f"{name} must be a finite number, not {value!r:.50}")
-    return float(value)
+    if not isinstance(value, Tensor | str | bytes) and (isinstance(value, Real) or not isinstance(value, Complex)):
+        try:
+            return float(value)
+        except TypeError:
+            pass
+    raise InputError(f"{name} must be a finite number, not {value!r:.50}")
 
 
 def tensors_among(args: Iterable[Any]) -> list[Tensor]:
@@ -71,14 +75,16 @@ def needs_reference(tensors: Sequence[Tensor]) -> bool:
 
 def is_lazy(t: Tensor) -> bool:
     """Whether its memory differs from its values: it is sparse, all zeros, or negated or conjugated by a flag."""
-    return t.layout is not torch.strided or t.is_nested or t.is_neg() or t.is_conj() or compat.is_zero_tensor(t)
-
-
-def materialized(t: Tensor) -> Tensor:
-    """The same values in dense memory. Gradients flow through it."""
     if t.is_nested:
         raise InputError("nested tensors are not supported: pass their `values()`, or pad them")
-    return t.clone() if t.layout is torch.strided else t.to_dense()
+    return t.layout is not torch.strided or t.is_neg() or t.is_conj() or compat.is_zero_tensor(t)
+
+
+def materialized(value: Any) -> Any:
+    """A lazy tensor's values in dense memory, and anything else as it is. Gradients flow through it."""
+    if not isinstance(value, Tensor) or not is_lazy(value):
+        return value
+    return value.clone() if value.layout is torch.strided else value.to_dense()
 
 
 def span(t: Tensor) -> int:

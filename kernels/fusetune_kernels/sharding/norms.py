@@ -27,6 +27,7 @@ def sharded_norm(local_norm: Callable[..., Any], *args: Any) -> tuple[Any, ...]:
     """Takes the forward pass's arguments. `local_norm` takes them as plain tensors."""
     validate(*args)
     x, weight, bias, residual, _, _, options = args
+    options = options._replace(shape=tuple(x.shape[-len(options.shape) :]))  # they may have been NumPy's integers
     x = leader("x", x, weight=weight, bias=bias, residual=residual)
     mesh, lead = x.device_mesh, x.dim() - len(options.shape)
     placements, within = [], {}  # `within`: for a mesh axis, the axis of the weight that it splits

@@ -127,6 +127,33 @@ def test_mistakes_in_the_decorator(changes, message):
         scaler(**changes)
 
 
+@pytest.mark.parametrize("by_name", [False, True])
+def test_a_config_that_fails_halfway_through_an_update_is_undone(by_name):
+    @fk.autotune([{"ok": False}, {"ok": True}], [], axes={}, make_inputs=print, reference=print, mutates=[0])
+    def increment(x, *, ok):
+        x[:2] += 1
+        assert ok
+        x[2:] += 1
+
+    x = torch.zeros(4)
+    with pytest.warns(FusetuneWarning):
+        increment(x=x) if by_name else increment(x)
+    assert (x.tolist(), increment.best_config) == ([1] * 4, {"ok": True})
+
+
+def test_the_reference_runs_when_every_config_fails():
+    with pytest.warns(FusetuneWarning, match="no such factor"):
+        assert scaler(configs=[{"factor": 0}])(torch.ones(1), 4).item() == -1
+
+
+def test_a_function_is_given_memory_that_holds_the_values():
+    @fk.autotune([{"unused": 1}], [], axes={}, make_inputs=print, reference=print)
+    def total(x, *, unused):
+        return x.numpy().sum()
+
+    assert (total(torch.ones(3)._neg_view()), total(x=torch._efficientzerotensor(3))) == (-3, 0)
+
+
 def test_mistakes_in_a_call():
     scaled, x = scaler(), torch.ones(1)
     for call, message in [

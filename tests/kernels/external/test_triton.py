@@ -7,6 +7,7 @@ import fusetune_kernels as fk
 from fusetune_core.errors import FusetuneWarning, InputError
 from fusetune_core.types import Config
 from fusetune_kernels.registry import find_kernel
+from fusetune_kernels.runtime.dispatch import force
 from support.targets import CI_TARGETS, DEVICES, launches, sample_space
 from support.user_kernels import CPU, EXAMPLES, interpret, load_table
 
@@ -112,6 +113,82 @@ def a_config_that_cannot_launch_gives_way_and_hooks_run():
     assert [(args["BLOCK"], args["n"]) for args in hooked] == [(24, 100), (32, 100), (32, 100)]
 
 
+def a_pruner_may_return_new_configs_with_their_own_hooks():
+    def own(configs, named, **keywords):
+        return [
+            triton.Config({"BLOCK": len(named["x_ptr"]), "WIDE": tl.float32}, pre_hook=lambda a: a["total_ptr"].zero_())
+        ]
+
+    _, add = accumulator(prune_configs_by={"early_config_prune": own}, pre_hook=print, post_hook=print, rep=1)
+    for n in (16, 8, 8):  # the first is in the list, without the hook
+        total = torch.full((n,), 1000.0)
+        assert add(total, torch.ones(n)) == n
+        assert total.tolist() == [1] * n
+
+
+def a_pruner_may_change_a_config_in_place():
+    def shrink(configs, named, **keywords):
+        configs[0].kwargs["BLOCK"] = len(named["x_ptr"])
+        return configs[:1]
+
+    _, add = accumulator(prune_configs_by={"early_config_prune": shrink})
+    assert [add(torch.ones(n), torch.ones(n)) for n in (4, 8, 4)] == [4, 8, 4]
+
+
+def copier(key, axes, below=lambda kernel: kernel):
+    configs = [triton.Config({"BLOCK": 8}), triton.Config({"BLOCK": 16})]
+
+    @triton.jit
+    def copy(index, source, out, tag, BLOCK: tl.constexpr):
+        tl.store(out + tl.arange(0, 8), tl.load(source + tl.arange(0, 8)))
+
+    return fk.autotune(configs, key, axes=axes, make_inputs=print, reference=print, call=print)(below(copy))
+
+
+def a_key_may_hold_whatever_triton_allows():
+    x, out = torch.randn(8), torch.empty(8)
+    kernel = copier(["tag", "index"], {"tag": 1, "index": False})
+    with fk.trace() as calls:
+        for tag in (None, -1, 0, 2.5, float("inf"), (1, 2), True):
+            kernel[(1,)](None, x, out, tag)
+        kernel[(1,)](torch.zeros(1), x, out, 3)
+    assert len({call.problem for call in calls}) == 8 and calls[-1].problem["index"] is True
+    assert torch.equal(out, x) and kernel.best_config is kernel.configs[0]
+    copier(["tag"], {"tag": 1}, triton.heuristics({"tag": lambda args: 7}))[(1,)](None, -x, out)
+    assert torch.equal(out, -x)
+
+
+def tensors_whose_memory_is_not_their_values_never_reach_it():
+    kernel, out = copier([], {}), torch.ones(8)
+    kernel[(1,)](None, torch._efficientzerotensor(8), out, 0)
+    assert not out.any()
+    with pytest.raises(InputError, match=r"source\.resolve_neg"):
+        kernel[(1,)](None, torch.ones(8)._neg_view(), out, 0)
+
+
+def a_descriptor_gives_the_dtype():
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    @fk.autotune([triton.Config({})], [], axes={}, make_inputs=print, reference=print, call=print)
+    @triton.jit
+    def fill(index, target):
+        target.store([tl.load(index)], tl.full((8,), 1, tl.float16))
+
+    target = torch.zeros(16, dtype=torch.float16)
+    with fk.trace() as calls:
+        fill[(1,)](torch.tensor([8], dtype=torch.int32), TensorDescriptor.from_tensor(target, [8]))
+    assert (calls[0].problem.dtype, target.sum()) == ("fp16", 8)
+
+
+def the_description_is_callable_with_gradients_and_in_one_graph():
+    kernel, (a, b) = find_kernel(MATMUL), (torch.randn(20, 20, requires_grad=True) for _ in range(2))
+    on_a_gpu = force(lambda kernel, problem: kernel.default(problem, DEVICES["sm_90"]))
+    with fk.trace() as calls, on_a_gpu:
+        torch.compile(lambda a, b: kernel(a, b).sum(), backend="aot_eager", fullgraph=True)(a, b).backward()
+    assert [(call.config.implementation, call.problem["m"]) for call in calls] == [("triton", 20)]
+    torch.testing.assert_close(a.grad, b.sum(1).expand(20, 20))
+
+
 @pytest.mark.parametrize(
     "case",
     [
@@ -120,6 +197,12 @@ def a_config_that_cannot_launch_gives_way_and_hooks_run():
         trials_force_their_config,
         pruning_binds_calls_tables_and_trials,
         a_config_that_cannot_launch_gives_way_and_hooks_run,
+        a_pruner_may_return_new_configs_with_their_own_hooks,
+        a_pruner_may_change_a_config_in_place,
+        a_key_may_hold_whatever_triton_allows,
+        tensors_whose_memory_is_not_their_values_never_reach_it,
+        a_descriptor_gives_the_dtype,
+        the_description_is_callable_with_gradients_and_in_one_graph,
     ],
 )
 def test_in_the_interpreter(case):

@@ -7,6 +7,7 @@ are differentiable, and neither waits for a GPU.
 import contextlib
 import math
 from collections.abc import Iterator
+from functools import partial
 from itertools import pairwise
 
 import torch
@@ -23,7 +24,7 @@ _GPU_BLOCK = 2048, 1 << 26
 def _fold(t: Tensor, g: Sizes) -> Tensor:
     """(batch, seq, heads, dim) as (batch × kv heads, rows, dim), widened. A row is a token and a head of its group."""
     group = t.shape[2] // g.kv_heads
-    grouped = t.unflatten(2, (g.kv_heads, group)).transpose(1, 2)
+    grouped = t.reshape(*t.shape[:2], g.kv_heads, group, t.shape[3]).transpose(1, 2)
     wide = grouped.to(wide_dtype(t.dtype), memory_format=torch.contiguous_format)
     return wide.reshape(g.batch * g.kv_heads, t.shape[1] * group, t.shape[3])
 
@@ -79,6 +80,14 @@ def _blocks(
         together = max(scores // ((stop - start) * g.group * max(high - low, 1)), 1)
         heads = [slice(at, at + together) for at in range(0, g.batch * g.kv_heads, together)]
         yield slice(start * g.group, stop * g.group), slice(low, high), hidden, heads
+
+
+def _block(heads: slice, rows: slice, t: Tensor) -> Tensor:
+    """`t[heads, rows]`, by operators that autograd's batched gradients support."""
+    for axis, part in enumerate((heads, rows)):
+        start, stop, _ = part.indices(t.shape[axis])
+        t = t.narrow(axis, start, stop - start)
+    return t
 
 
 def _scores(q: Tensor, k: Tensor, scale: float, hidden: Tensor | None) -> Tensor:
@@ -157,12 +166,12 @@ def backward(
         for rows, seen, hidden, chunks in _blocks(g, q_ends, k_ends, options.causal, q.device):
             by_row, by_key = (hidden, hidden.T) if mixed and hidden is not None else (None, None)
             for heads in chunks:
-                here, there = (heads, rows), (heads, seen)
-                weights = (_scores(queries[here], keys[there], scale, hidden) - lse[here]).exp_()
-                slopes = weights * (grads[here] @ values[there].mT - delta[here])
-                dq[here] = _product(slopes, keys[there], by_row)
-                dk[there] += _product(slopes.mT, queries[here], by_key)
-                dv[there] += _product(weights.mT, grads[here], by_key)
+                here, there = partial(_block, heads, rows), partial(_block, heads, seen)
+                weights = (_scores(here(queries), there(keys), scale, hidden) - here(lse)).exp_()
+                slopes = weights * (here(grads) @ there(values).mT - here(delta))
+                here(dq).copy_(_product(slopes, there(keys), by_row))
+                there(dk).add_(_product(slopes.mT, here(queries), by_key))
+                there(dv).add_(_product(weights.mT, here(grads), by_key))
     return (
         _unfold(dq * scale, g, q.shape, q.dtype),
         _unfold(dk * scale, g, k.shape, k.dtype),

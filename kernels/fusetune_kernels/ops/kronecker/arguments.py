@@ -6,12 +6,15 @@ from typing import Any
 import torch
 
 from fusetune_core.errors import InputError
+from fusetune_kernels.runtime.tensors import real_number
 
 _FLOAT = struct.Struct("f")
 
 
 def weight_of(beta: Any) -> float:
-    if not abs(beta := float(beta)) < 1e30:
+    if type(beta) is not float:
+        beta = float(beta) if isinstance(beta, torch.Tensor) else real_number("shampoo_beta", beta)
+    if not abs(beta) < 1e30:
         raise InputError(f"shampoo_beta must be a finite number, not {beta}")
     return 1 - beta
 

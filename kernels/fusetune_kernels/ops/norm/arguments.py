@@ -116,13 +116,13 @@ class Rows:
     count: int
     width: int
     fields: dict[str, int]
-    copied: tuple[bool, ...]  # for each argument, whether it has to be made contiguous first
+    copied: tuple[bool, ...]  # for each of the first five arguments, whether it has to be made contiguous first
 
     @classmethod
     def of(cls, x: Tensor, weight: Any, bias: Any, added: Any, grad: Any, options: Options, copy: bool) -> "Rows":
         """Only a layout that three row strides and one column stride cannot describe is copied without `copy`."""
         lead, dense = x.dim() - len(options.shape), contiguous_strides(x.shape)
-        width, columns, tensors = math.prod(options.shape), range(lead, x.dim()), (x, added, grad)
+        width, columns, tensors = math.prod(x.shape[lead:]), range(lead, x.dim()), (x, added, grad)
         copied = [t is not None and (copy or len(merge_axes(x.shape, [t.stride()], columns)) > 1) for t in tensors]
         strides = [dense if t is None or again else t.stride() for t, again in zip(tensors, copied, strict=True)]
         by_columns = (each for each in strides if any(each[axis] == 1 < x.shape[axis] for axis in range(lead)))
@@ -138,10 +138,10 @@ class Rows:
             if axis != "column":
                 fields[f"out_{axis}"] = steps[3] // width
         gapped = [each is not None and not each.is_contiguous() for each in (weight, bias)]
-        return cls(outer[0] * middle[0] * inner[0], width, fields, (copied[0], *gapped, *copied[1:], False, False))
+        return cls(outer[0] * middle[0] * inner[0], width, fields, (copied[0], *gapped, *copied[1:]))
 
-    def copying_first(self, launch: Launch) -> Launch:
-        copied = self.copied
+    def copying_first(self, launch: Launch, stats: Tensor | None) -> Launch:
+        copied = *self.copied, stats is not None and not stats.is_contiguous(), False
         if not any(copied):
             return launch
         return lambda *args: launch(*(a.contiguous() if again else a for a, again in zip(args, copied, strict=True)))

@@ -66,7 +66,7 @@ def _backward(ctx: Any, grad: Tensor | None, added: Tensor | None, _: None) -> t
         dx, d_weight, d_bias = added, None, None
     else:
         # A graph that was exported for inference saves no statistics.
-        stats = reference.pack(x, reference.moments(x, options), options) if stats is None else stats.contiguous()
+        stats = reference.pack(x, reference.moments(x, options), options) if stats is None else stats
         kernel = LAYER_NORM if options.centered else RMS_NORM
         dx, d_weight, d_bias = kernel(x, weight, bias, added, grad, stats, options)
     return dx, d_weight if needs[1] else None, d_bias if needs[2] else None, dx if needs[3] else None
@@ -87,7 +87,7 @@ def _operator(name: str, tensors: str, forward: bool, centered: bool) -> Operato
         return *args[: 4 if forward else 6], len(options.shape), options.eps, options.rounding, options.training
 
     def unflatten(*flat: Any) -> tuple[Any, ...]:
-        given = (None, None) if forward else (flat[4], flat[5].contiguous())
+        given = (None, None) if forward else flat[4:6]
         return *flat[:4], *given, Options(centered, tuple(flat[0].shape[-flat[-4] :]), *flat[-3:])
 
     schema = f"(Tensor x, Tensor? weight, Tensor? bias, {tensors}, SymInt axes, float eps, str rounding, bool training)"

@@ -106,4 +106,4 @@ def prepare(problem: Problem, params: Params, *args: Any) -> Launch:
         )  # fmt: skip
         return dx, d_weight, d_bias
 
-    return g.copying_first(forward if grad is None else backward)
+    return g.copying_first(forward if grad is None else backward, args[5])
