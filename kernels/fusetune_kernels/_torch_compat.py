@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.utils import _pytree as pytree  # noqa: F401 (torch has no public module that walks nested arguments)
 
 Tensor = torch.Tensor
 
@@ -74,6 +75,12 @@ empty_strided_cpu = _private(  # Inductor's allocator, which takes under half th
 )
 # Subclasses that stand in for a plain tensor, and pass any operator on to it.
 STAND_INS = ("FakeTensor", "FunctionalTensor", "AsyncCollectiveTensor")
+
+
+def storage_id(t: Tensor) -> int:
+    """Equal for views of one storage. Unlike an address, it tells meta tensors apart."""
+    storage = t.untyped_storage()
+    return getattr(storage, "_cdata", None) or storage.data_ptr()
 
 
 def size_hint(size: Any) -> Any:
@@ -149,7 +156,12 @@ def dispatch_mode_class() -> Any:
     """The base class that PyTorch's manual documents under this private path."""
     from torch.utils._python_dispatch import TorchDispatchMode
 
-    return TorchDispatchMode
+    class WithoutDynamo(TorchDispatchMode):
+        @classmethod
+        def _should_skip_dynamo(cls) -> bool:
+            return False  # True would import Dynamo, which takes seconds
+
+    return WithoutDynamo
 
 
 def functional_collectives() -> Any:

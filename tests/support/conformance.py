@@ -65,7 +65,7 @@ class Subject:
     def __init__(self, name, device="cpu"):
         self.kernel = kernel = USERS.get(name) or find_kernel(name)
         small = {axis.name: min(axis.default, 4) for axis in kernel.axes if axis.role == "size" and axis.default > 1}
-        fp32 = {"dtype": "fp32" for axis in kernel.axes if axis.name == "dtype"}
+        fp32 = {axis.name: "fp32" for axis in kernel.axes if axis.name == "dtype"}
         self.args = kernel.make_inputs(
             kernel.problem(small | fp32), torch.device(device if name in BUILT_IN else "cpu")
         )

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from fusetune_kernels._torch_compat import jit_tracing
 from fusetune_kernels.runtime import dispatch, gradients, operators, shortcuts
 from fusetune_kernels.runtime.tensors import (
     is_lazy,
@@ -40,7 +41,9 @@ def route(kernel: Kernel, args: tuple[Any, ...]) -> Any:
     with_gradient = needs_gradient(tensors)
     if with_gradient and not is_traced() and not gradients.covers(kernel, args):
         return kernel.call_reference(*args)
-    given, args = args, _for_training(kernel, args) if with_gradient else args
+    # torch.jit.trace traces a second time under no_grad, and wants the same graph.
+    training = with_gradient or (jit_tracing() and any(t.requires_grad for t in tensors))
+    given, args = args, _for_training(kernel, args) if training else args
     if is_traced() or not all(map(is_plain, tensors)):
         return kernel.call_reference(*args) if torch.onnx.is_in_onnx_export() else operators.call(kernel, args)
 

@@ -27,7 +27,9 @@ def real_number(name: str, value: Any) -> float:
     """A float from any real number of Python or NumPy. One that torch.compile has made symbolic stays so."""
     if isinstance(value, torch.SymFloat | torch.SymInt):
         return torch.sym_float(value)
-    if not isinstance(value, Tensor | str | bytes) and (isinstance(value, Real) or not isinstance(value, Complex)):
+    if isinstance(value, Tensor):
+        raise InputError(f"{name} must be a finite number, not a tensor")
+    if not isinstance(value, str | bytes) and (isinstance(value, Real) or not isinstance(value, Complex)):
         try:
             return float(value)
         except TypeError:

@@ -316,7 +316,6 @@ def test_another_way_to_run(how, run):
     same(RUNS[run](model), RUNS[run](build()))
 
 
-@pytest.mark.xfail(raises=torch.jit.TracingCheckError, reason="the operator's `training` follows the grad mode")
 @pytest.mark.parametrize("how", ["patched", "fused"])
 def test_a_trace_passes_its_own_check(how):
     same(torch.jit.trace(ours(how), X)(X), build()(X))

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from fusetune.measure.check.tensors import Args, Copy, Tensor, map_tensors, same_bits, tensors_in
 from fusetune.measure.failures import explain
 from fusetune_core.types import Problem
+from fusetune_kernels._torch_compat import pytree
 from fusetune_kernels.kernel import Kernel
 from fusetune_kernels.runtime.devices import DTYPES
 

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
+
+from fusetune_kernels._torch_compat import pytree, storage_id
 
 Tensor = torch.Tensor
 Args = tuple[Any, ...]
@@ -20,11 +21,6 @@ def tensors_in(tree: Any) -> list[Tensor]:
 
 def map_tensors(change: Callable[[Tensor], Tensor], tree: Any) -> Any:
     return pytree.tree_map_only(Tensor, change, tree)
-
-
-def storage_id(tensor: Tensor) -> int:
-    """Equal for views of one storage. Unlike an address, it tells meta tensors apart."""
-    return tensor.untyped_storage()._cdata
 
 
 def storages(tree: Any) -> dict[int, Tensor]:

@@ -22,10 +22,6 @@ class Allocations(dispatch_mode_class()):  # type: ignore[misc]
         self.peak = self._held = 0
         self._live: set[int] = set()
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # True would import Dynamo, which takes seconds
-
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = self._replace(func, func(*args, **(kwargs or {})))
         given = storages((args, kwargs))
@@ -57,7 +53,7 @@ class GuardedAllocations(Allocations):
 
     def _replace(self, func: Any, result: Any) -> Any:
         packet = func.overloadpacket
-        if (packet not in _EMPTY and packet not in _FILLED) or func._schema.is_mutable:
+        if (packet not in _EMPTY and packet not in _FILLED) or "out" in func.__name__:
             return result
         if result.is_meta or result.numel() == 0 or result.is_pinned():  # an empty one may be resized by `out=`
             return result
