@@ -20,6 +20,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 NEEDED = "torch triton scipy sqlalchemy alembic typer rich yaml psutil pynvml threadpoolctl pytest hypothesis"
 BENCHMARKS = ("rope", "norms", "attention", "kronecker", "launch")
+ADOPTION = "adoption"  # compiles a library's 150 configs, so it gets as long again as the rest
 DOCTOR_SHARE, TESTS_SHARE = 0.1, 0.5  # of the time that is left
 PASSED, LATE = "passed", "OUT OF TIME"
 
@@ -156,8 +157,11 @@ def first_card() -> dict[str, str]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("results/gpu-check"))
-    parser.add_argument("--minutes", type=float, default=7.7, help="the limit for the whole run")
-    parser.add_argument("--kernels", default=",".join(BENCHMARKS), help="the benchmarks to run")
+    parser.add_argument(
+        "--minutes", type=float, default=7.7, help="the limit for the run; `adoption` gets as much again"
+    )
+    every = [*BENCHMARKS, *[ADOPTION] * bool(importlib.util.find_spec("fla"))]
+    parser.add_argument("--kernels", default=",".join(every), help="the benchmarks to run")
     parser.add_argument("--tests", default="", help="a pytest -k expression that narrows the kernel tests")
     parser.add_argument("--jobs", type=int, help="processes for the tests; one a core, up to 12, unless given")
     parser.add_argument("--ready", action="store_true", help="only say whether this Python has the packages")
@@ -166,15 +170,16 @@ def main() -> int:
         print(f"{sys.executable} lacks {', '.join(missing)}")
     if missing or args.ready:
         return 2 if missing else 0
-    if unknown := set(benchmarks := args.kernels.split(",")) - set(BENCHMARKS):
-        parser.error(f"unknown benchmark {unknown.pop()!r}: choose from {', '.join(BENCHMARKS)}")
+    if unknown := set(benchmarks := args.kernels.split(",")) - set(every):
+        parser.error(f"unknown benchmark {unknown.pop()!r}: choose from {', '.join(every)}")
+    adopting, benchmarks = [ADOPTION] * (ADOPTION in benchmarks), [name for name in benchmarks if name != ADOPTION]
     args.jobs = affordable_jobs() if args.jobs is None else args.jobs
     if args.jobs < 1 or not args.minutes > 0:
         parser.error("--jobs and --minutes must be above 0")
 
     args.out.mkdir(parents=True, exist_ok=True)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    report, end = Report(args.out, ["doctor", "tests", *benchmarks]), time.monotonic() + 60 * args.minutes
+    report, end = Report(args.out, ["doctor", "tests", *benchmarks, *adopting]), time.monotonic() + 60 * args.minutes
 
     def after(share: float) -> float:
         return time.monotonic() + share * (end - time.monotonic())
@@ -188,7 +193,11 @@ def main() -> int:
             seconds = after(1 / (left + 0.25) if left else 1) - time.monotonic()
             tuning = [f"--out={args.out}", f"--budget={max(seconds / 2.5, 1):.0f}s"] * (name != "launch")
             step = Step([ROOT / f"benchmarks/{name}.py", "--quick", *tuning], args.out / f"{name}.log")
-            run_alone(report, name, step, min(time.monotonic() + 1.5 * seconds, end))  # it may borrow from the rest
+            run_alone(report, name, step, min(time.monotonic() + 1.5 * seconds, end))  # it may take from the rest
+        for name in adopting:
+            options = f"--out={args.out}", f"--budget={20 * args.minutes:.0f}s"
+            step = Step([ROOT / "benchmarks/adoption.py", *options], args.out / f"{name}.log", **first_card())
+            run_alone(report, name, step, time.monotonic() + 60 * args.minutes)
     except KeyboardInterrupt:
         return 130
     finally:

@@ -6,6 +6,7 @@ at once, and the output comes from the CPU allocator. Either way no kernel's spe
 
 import argparse
 import contextlib
+import os
 import random
 import statistics
 import sys
@@ -22,11 +23,14 @@ from timing import DEVICE, heading, row
 
 import fusetune_kernels as fk
 from fusetune.aot.targets import TARGETS
+from fusetune_kernels.external.adopted.hook import hooked
 from fusetune_kernels.ops.rope.triton.kernel import _rope
+from fusetune_kernels.runtime.devices import describe_device
 from fusetune_kernels.runtime.dispatch import force
 
 TARGET = 3.0  # µs above a bare launch
 OURS, BARE, ALLOCATING = "fusetune, public function", "kernel[grid]", "kernel[grid], with its output allocated"
+WARM, ADOPTED = "@triton.autotune, 7 arguments", "the same under `tune exec`"
 Call = Callable[[], Any]
 
 
@@ -68,6 +72,8 @@ def contenders() -> dict[str, Call]:
 
     tuned, small_tuned = autotuned(kernel, ["tokens", "heads"]), autotuned(_small, ["rows", "dim"])
     few = (t, out, freqs, 32, 128, 128, 128)
+    adopted = autotuned(_small, ["rows", "dim"])
+    adopted.__class__ = type("Hooked", (type(adopted),), {"run": hooked(type(adopted).run)})
     return {
         OURS: lambda: fk.fused_apply_rotary_pos_emb(t, freqs),
         "fusetune, with a gradient": lambda: fk.fused_apply_rotary_pos_emb(learned, freqs),
@@ -75,7 +81,8 @@ def contenders() -> dict[str, Call]:
         ALLOCATING: lambda: kernel[grid](t, torch.empty_like(t), *rest, num_warps=warps, **options),
         "@triton.autotune": lambda: tuned[grid](t, out, *rest, **options),
         "kernel[grid], 7 arguments": lambda: _small[grid](*few, **options),
-        "@triton.autotune, 7 arguments": lambda: small_tuned[grid](*few, **options),
+        WARM: lambda: small_tuned[grid](*few, **options),
+        ADOPTED: lambda: adopted[grid](*few, **options),
     }
 
 
@@ -111,8 +118,10 @@ def main() -> None:
             if COMPILER is None:
                 raise SystemExit("Triton's launcher needs a C compiler")
             FakeCuda(stack.enter_context(tempfile.TemporaryDirectory()))
-            stack.enter_context(force(lambda kernel, problem: kernel.default(problem, TARGETS["sm_90"].device)))
             where = "A fake libcuda, no GPU"
+        card = describe_device(DEVICE) if DEVICE.type == "cuda" else TARGETS["sm_90"].device
+        stack.enter_context(force(lambda kernel, problem: kernel.fallbacks(problem, card)[0]))
+        os.environ["FUSETUNE_ON_MISS"] = "first"  # after its first launch, this is the path of a table's entry
         samples = interleave(contenders(), rounds)
     print(f"\n## Host time a call\n\n{where}; Triton {triton.__version__}, torch {torch.__version__}.", end=" ")
     print("The first five rows launch the same RoPE kernel on one token.\n")
@@ -122,6 +131,9 @@ def main() -> None:
     above = statistics.median(ours - bare for ours, bare in zip(samples[OURS], samples[BARE], strict=True))
     verdict = "met" if above <= TARGET else "missed"
     print(f"\nOurs less a bare launch: {above:+.2f} µs (target: at most +{TARGET:g}, {verdict}).")
+    ratio = statistics.median(ours / warm for ours, warm in zip(samples[ADOPTED], samples[WARM], strict=True))
+    verdict = "met" if ratio <= 1 else "missed"
+    print(f"Under `tune exec`, over Triton's warm cache: {ratio:.2f}× (target: at most 1, {verdict}).")
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from fusetune_core.types import Config, Device, Environment, Problem, Scalar
 
 STATUSES = ("ok", "wrong", "unrepeatable", "compile_error", "out_of_resources", "timeout", "crash")
 NOISY = "noisy"  # the note, holding the cause, on a trial that was timed while other work took its cores
+AUTOTUNE_SECONDS = "autotune_seconds"  # the note on the trial of the config that Triton picks: how long picking took
 
 
 def new_id() -> str:
@@ -89,6 +90,11 @@ class Round(Record):
             raise ValueError("the ok trials of a round have equally many samples")
         if len({trial.config for trial in self.trials}) != len(self.trials):
             raise ValueError("a round holds each config once")
+
+    @property
+    def tritons_choice(self) -> Trial | None:
+        """For a library's kernel, the trial that stands for the default."""
+        return next((trial for trial in self.trials if AUTOTUNE_SECONDS in trial.notes), None)
 
     @property
     def noise(self) -> str:

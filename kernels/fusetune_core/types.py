@@ -18,6 +18,7 @@ Params = Mapping[str, Any]
 PASSES = ("forward", "backward")
 STRATEGIES = ("model", "random", "exhaustive")  # of search
 TORCH = "torch"  # the implementation that every speed-up "over PyTorch" is measured against
+AUTOTUNE = "autotune"  # stands for the config that Triton's own timing picks, for a library's kernel
 
 
 def canonical(data: object) -> str:

@@ -2,6 +2,7 @@
 
 from fusetune_core.axes import Axis
 from fusetune_core.space import Space
+from fusetune_kernels.external.adopted.hook import patch_triton
 from fusetune_kernels.external.decorator import autotune
 from fusetune_kernels.kernel import Implementation, Kernel
 from fusetune_kernels.ops.attention.api import flash_attention
@@ -39,6 +40,7 @@ __all__ = [
     "fused_rms_norm_fn",
     "load_configs",
     "patch_model",
+    "patch_triton",
     "trace",
     "update_kronecker_factors",
     "warmup",

@@ -47,7 +47,7 @@ class Implementation:
 
     def runs_on(self, device: Device) -> bool:
         here = self.devices is None or device.kind in self.devices
-        return here and (self.compiler is None or _version(self.compiler) is not None)
+        return here and (self.compiler is None or compiler_version(self.compiler) is not None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -204,7 +204,7 @@ class Kernel:
             files = [*self.sources, *(path for each in here for path in each.sources)]
             source = fingerprint(files, [self.make_inputs, *(each.default for each in here)])
             compilers = sorted({each.compiler for each in here if each.compiler})
-            versions = ", ".join(f"{name} {_version(name)}" for name in compilers)
+            versions = ", ".join(f"{name} {compiler_version(name)}" for name in compilers)
             self._environments[device.kind] = Environment(source, str(torch.__version__), versions)
         return self._environments[device.kind]
 
@@ -233,7 +233,7 @@ def _plain(value: Any) -> Any:
 
 
 @cache
-def _version(package: str) -> str | None:
+def compiler_version(package: str) -> str | None:
     if importlib.util.find_spec(package) is None:
         return None
     try:

@@ -4,8 +4,10 @@ import importlib
 from importlib.metadata import entry_points
 
 from fusetune_core.errors import InputError, unknown
+from fusetune_core.shapes import RECORDED
 from fusetune_kernels.backends.folders import OPS
 from fusetune_kernels.external import loading
+from fusetune_kernels.external.adopted import recorded
 from fusetune_kernels.kernel import Kernel
 from fusetune_kernels.runtime.generic_operator import kernels
 
@@ -30,6 +32,8 @@ def kernel_names() -> list[str]:
 def find_kernel(reference: str) -> Kernel:
     """The kernel that a user means by a name or by `path/to/file.py:name`. Workers find theirs by the same text."""
     reference = reference.strip()
+    if reference.startswith(RECORDED):
+        return recorded.from_reference(reference)
     if (name := _plain(reference)) in BUILT_IN:
         return _KERNELS[name]
     kernel = _users(reference)

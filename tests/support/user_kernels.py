@@ -24,7 +24,7 @@ def load_table(kernel, point, config):
     tables.install(Table([Entry(kernel.problem(point), device, kernel.environment(device), config)]))
 
 
-def _call(file, name, args):
+def call_in_file(file, name, args):
     torch.manual_seed(0)
     fk.load_configs(None)
     runpy.run_path(file)[name](*args)
@@ -36,4 +36,4 @@ def _child():
 
 
 def interpret(function, *args):
-    _child().submit(_call, function.__code__.co_filename, function.__name__, args).result()
+    _child().submit(call_in_file, function.__code__.co_filename, function.__name__, args).result()

@@ -9,7 +9,7 @@ from fusetune_core.listed import Listed
 from fusetune_core.space import Space
 from fusetune_core.types import Config, Params, Scalar
 
-_UNSET = "unset"  # stands for a keyword that only other configs of the list have
+UNSET = "unset"  # stands for a keyword that only other configs of the list have
 
 
 class Choice(NamedTuple):
@@ -20,7 +20,7 @@ class Choice(NamedTuple):
 
     @classmethod
     def of(cls, given: Any) -> "Choice":
-        return cls(given, _keywords(given))
+        return cls(given, keywords_of(given))
 
 
 class Configs:
@@ -33,16 +33,16 @@ class Configs:
         if isinstance(given, Space):
             self.space = given
             for name, values in given.parameters.items():
-                if isinstance(values, str) or not all(_scalar(value) is value for value in values):
+                if isinstance(values, str) or not all(scalar_of(value) is value for value in values):
                     raise InputError(f"the values of {name} must be a list of numbers, booleans or text")
-            first = next(iter(given), None) if default is None else _keywords(default)
+            first = next(iter(given), None) if default is None else keywords_of(default)
             if first is None:
                 raise InputError("the space of configs is empty")
             self.default = Config.of(implementation, first)
         else:
             if isinstance(given, Mapping) or not (given := list(given)):
                 raise InputError("configs must be an fk.Space, or a list with at least one triton.Config or dict")
-            self._names = sorted({name for each in given for name in _keywords(each)})
+            self._names = sorted({name for each in given for name in keywords_of(each)})
             self.given, self.listed = given, self._named(given)
             self.space = Listed.of(self._names, (tuple(config.params.values()) for config in self.listed))
             self.default = self._config(given[0] if default is None else default)
@@ -50,8 +50,8 @@ class Configs:
             raise InputError(f"the default, {self.default}, is not one of the configs")
 
     def _config(self, given: Any) -> Config:
-        values = {name: _scalar(value) for name, value in _keywords(given).items()}
-        return Config.of(self._implementation, dict.fromkeys(self._names, _UNSET) | values)
+        values = {name: scalar_of(value) for name, value in keywords_of(given).items()}
+        return Config.of(self._implementation, dict.fromkeys(self._names, UNSET) | values)
 
     def _named(self, configs: Iterable[Any]) -> dict[Config, Choice]:
         named: dict[Config, Choice] = {}
@@ -72,7 +72,7 @@ class Configs:
         return dict(sorted(kept.items(), key=lambda pair: pair[0] != self.default))
 
 
-def _keywords(given: Any) -> dict[str, Any]:
+def keywords_of(given: Any) -> dict[str, Any]:
     if isinstance(given, Mapping):
         return dict(given)
     if not hasattr(given, "all_kwargs"):
@@ -80,7 +80,7 @@ def _keywords(given: Any) -> dict[str, Any]:
     return {name: value for name, value in given.all_kwargs().items() if (name, value) != ("num_ctas", 1)}
 
 
-def _scalar(value: Any) -> Scalar:
+def scalar_of(value: Any) -> Scalar:
     if isinstance(value, Scalar) and (not isinstance(value, float) or math.isfinite(value)):
         return value
     return getattr(value, "__name__", None) or str(value)

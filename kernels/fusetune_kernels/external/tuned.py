@@ -12,6 +12,7 @@ import torch
 from fusetune_core.errors import InputError
 from fusetune_core.types import TORCH, Config, Device, Params, Problem
 from fusetune_kernels._torch_compat import deterministic, is_zero_tensor, untraced
+from fusetune_kernels.external.adopted.naming import tensors_in
 from fusetune_kernels.external.configs import Choice, Configs
 from fusetune_kernels.external.problems import Problems
 from fusetune_kernels.kernel import Kernel, Launch
@@ -118,7 +119,7 @@ class Tuned:
                     tensors.append(arg)
                     lazy = lazy or arg.is_neg() or arg.is_conj() or is_zero_tensor(arg)
                 else:
-                    tensors += _tensors_inside(arg)
+                    tensors += tensors_in(arg)
         if not tensors:
             raise TypeError(f"{self.description.name} needs a tensor among its arguments")
         for main in tensors:  # the first floating one sets the dtype
@@ -208,13 +209,6 @@ class Tuned:
         if not self.accepts(config):
             raise InputError(f"{config} is not among the configs, or early_config_prune drops it for {launched}")
         return self.bind(config)
-
-
-def _tensors_inside(arg: Any) -> list[torch.Tensor]:
-    """Triton also takes tuples, tensor descriptors and reinterpreted tensors."""
-    if isinstance(arg, tuple):
-        return [t for each in arg for t in ([each] if isinstance(each, torch.Tensor) else _tensors_inside(each))]
-    return [base] if isinstance(base := getattr(arg, "base", None), torch.Tensor) else []
 
 
 @untraced

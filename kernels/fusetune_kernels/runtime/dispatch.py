@@ -124,7 +124,7 @@ def choices(kernel: Kernel, problem: Problem, device: Device) -> list[Call]:
     if changes := kernel.changes_since(entry.environment, device):
         warn_once(
             (kernel.name, entry.environment),
-            f"{loaded.name} was tuned for {kernel.name} in another environment ({changes}). "
+            f"{loaded.name} is stale: it was tuned for {kernel.name} in another environment ({changes}). "
             "Its configs are used where they are still valid; `tune run` refreshes them",
         )
     chosen = Call(problem, entry.config, "nearest" if distance_to(problem, entry.problem) else "exact", device)

@@ -66,12 +66,16 @@ class Recorder:
                 self._append(due)
 
     def _append(self, counts: dict[Problem, int]) -> None:
-        text = "".join(shape_line(problem, count) for problem, count in counts.items()).encode()
+        self.append("".join(shape_line(problem, count) for problem, count in counts.items()))
+
+    def append(self, lines: str) -> None:
+        text = lines.encode()
         try:
-            os.makedirs(os.path.dirname(self._path), exist_ok=True)
+            folder, name = os.path.split(self._path)
+            os.makedirs(folder, exist_ok=True)
             with contextlib.ExitStack() as stack:
                 with contextlib.suppress(OSError, NotImplementedError):  # NFS needs the lock; some systems have none
-                    stack.enter_context(filelock.FileLock(f"{self._path}.lock"))
+                    stack.enter_context(filelock.FileLock(os.path.join(folder, f".{name}.lock")))
                 file = stack.enter_context(open(self._path, "a+b", buffering=0))
                 if file.seek(0, os.SEEK_END):
                     file.seek(-1, os.SEEK_END)
@@ -81,9 +85,13 @@ class Recorder:
             warn_once("FUSETUNE_RECORD", f"FUSETUNE_RECORD cannot write {self._path}: {error.strerror}")
 
 
+recorder: Recorder | None = None
+
+
 def record_from_environment() -> None:
+    global recorder
     if path := os.environ.get("FUSETUNE_RECORD", "").strip():
         if is_database(os.path.expanduser(path)):
             warn_once("FUSETUNE_RECORD", f"FUSETUNE_RECORD is ignored, since {path} is a database")
         else:
-            observers.append(Recorder(path))
+            observers.append(recorder := Recorder(path))

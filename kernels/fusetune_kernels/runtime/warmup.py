@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import torch
 
 from fusetune_core.errors import InputError
-from fusetune_core.shapes import read_shapes
+from fusetune_core.shapes import read_recording
 from fusetune_core.types import Problem
 from fusetune_kernels.registry import find_kernel
 from fusetune_kernels.runtime.devices import describe_device
@@ -24,7 +24,9 @@ def warmup(shapes_path: str | os.PathLike[str], *, device: str | torch.device | 
     """
     target = torch.empty(0, device=device or ("cuda" if torch.cuda.is_available() else "cpu")).device
     hardware, done = describe_device(target), set()
-    problems = sorted(read_shapes(shapes_path), key=lambda problem: problem.sizes)
+    recording = read_recording(shapes_path)  # a library's kernels are left out: finding them would import it
+    libraries = {problem.kernel for problem in (*recording.launches, *recording.reasons)}
+    problems = sorted((p for p in recording.calls if p.kernel not in libraries), key=lambda problem: problem.sizes)
     lengths = _lengths(problems)
     with torch.random.fork_rng([target] if target.type == "cuda" else []), torch.no_grad():
         for problem in problems:

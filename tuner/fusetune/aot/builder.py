@@ -1,5 +1,6 @@
 """What runs in a compiling worker: it launches configs on meta tensors, against the stand-in driver."""
 
+from contextlib import nullcontext
 from functools import cache
 
 import torch
@@ -9,6 +10,8 @@ from fusetune.aot.binaries import joint_usage
 from fusetune.measure.failures import classify
 from fusetune.measure.worker.child import Progress
 from fusetune.measure.worker.messages import UNKNOWN, Compiled, CompileRequest
+from fusetune_core.shapes import RECORDED
+from fusetune_kernels.external.adopted.replay import Pruned
 from fusetune_kernels.registry import find_kernel
 
 _kernel = cache(find_kernel)
@@ -26,8 +29,11 @@ class Builder:
             return Compiled(UNKNOWN, "it is not a Triton implementation")
         self._progress.announce(0, self._timeout)
         try:
-            args = kernel.make_inputs(request.problem, torch.device("meta"))
-            kernel.prepare(request.problem, request.config, *args)(*args)
+            with standin.as_torch_sees_it(request.arch) if request.ref.startswith(RECORDED) else nullcontext():
+                args = kernel.make_inputs(request.problem, torch.device("meta"))
+                kernel.prepare(request.problem, request.config, *args)(*args)
+        except Pruned as reason:
+            return Compiled(UNKNOWN, str(reason))
         except Exception as error:
             failure = classify(error, UNKNOWN)
             if type(error).__name__ == "OutOfResources":

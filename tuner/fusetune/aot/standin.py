@@ -4,10 +4,13 @@ So the entries that it leaves in Triton's disk cache are those that a real launc
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import torch
 import triton
@@ -16,6 +19,7 @@ from triton.runtime.cache import get_cache_manager
 
 from fusetune.aot.targets import TARGETS
 from fusetune_core.gpus import warp_size
+from fusetune_core.types import Device
 
 
 class Binary:
@@ -81,6 +85,24 @@ class StandInDriver:
         binary = Binary(metadata)
         # After the grid come the stream, the function, two kinds of metadata and two hooks.
         return lambda *args: self.launched.append(Launched(binary, args[:3], args[9:]))
+
+
+def as_torch_sees_it(arch: str) -> AbstractContextManager[object]:
+    """Answers what libraries ask `torch.cuda` about the card, as they choose their configs and code paths."""
+    card = TARGETS[arch].device if arch in TARGETS else Device("cuda", arch, arch, 1)
+    major, minor = divmod(int(arch.removeprefix("sm_")), 10) if arch.startswith("sm_") else (9, 4)
+    name = f"{'NVIDIA' if arch.startswith('sm_') else 'AMD Instinct'} {card.name}"
+    shared = StandInDriver(arch).get_device_properties(0)["max_shared_mem"]
+    properties = SimpleNamespace(
+        name=name, major=major, minor=minor, multi_processor_count=card.units, shared_memory_per_block_optin=shared
+    )
+    answers: dict[str, object] = {
+        "get_device_name": name,
+        "get_device_capability": (major, minor),
+        "get_device_properties": properties,
+    }
+    answers |= {"device_count": 1, "current_device": 0}
+    return mock.patch.multiple(torch.cuda, **{name: mock.Mock(return_value=each) for name, each in answers.items()})
 
 
 _driver = cache(StandInDriver)

@@ -32,12 +32,17 @@ def check(
 
     from fusetune.cli.problems import print_problems
     from fusetune.measure import Worker, visible_devices
-    from fusetune.plan.grids import locate
-    from fusetune.plan.request import installed
+    from fusetune.plan.grids import Found, locate
+    from fusetune.plan.inputs import Recorded, read_input
+    from fusetune.plan.request import adopted_kernels, installed
     from fusetune.sweep.recheck import Finding, recheck
     from fusetune_dashboards import units
+    from fusetune_kernels.external.adopted.recorded import Choices
 
-    chosen = [locate(reference) for reference in kernel_references(kernels)]
+    chosen: list[Found] = []
+    for reference in kernel_references(kernels):
+        given = read_input(reference, None)
+        chosen += adopted_kernels(given, Choices(expand=True)) if isinstance(given, Recorded) else [locate(reference)]
     known = {found.kernel.name: found for found in chosen or installed([])}
     with Worker(device or visible_devices()[0], force=force, timeout=timeout) as worker:
         entries = [e for e in table.entries if e.device == worker.device and (not chosen or e.problem.kernel in known)]
@@ -50,7 +55,7 @@ def check(
         findings = [
             recheck(worker, found.reference, found.kernel, table, entry, tolerance / 100)
             if (found := known.get(entry.problem.kernel))
-            else Finding(entry, "skipped", "not an installed kernel: give it with --kernel FILE.py:NAME")
+            else Finding(entry, "skipped", "not an installed kernel: give its FILE.py:NAME or recording with --kernel")
             for entry in entries
         ]
     verdicts = Counter(finding.verdict for finding in findings)

@@ -15,6 +15,11 @@ TASKS = {
         "compile": "Compile a sweep's Triton configs for a GPU, without one.",
         "doctor": "Say what this machine can do, and how to fix what it cannot.",
     },
+    "Adopt a library's @triton.autotune kernels": {
+        "record": "Run a job, and record its kernel calls.",
+        "audit": "Check that all the configs of each recorded launch agree.",
+        "exec": "Run a job with every kernel's config from the table.",
+    },
     "Read the results": {
         "show": "Show each problem's winner and what it gains.",
         "explain": "Say why a problem gets its config.",

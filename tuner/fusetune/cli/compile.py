@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fusetune.cli.common import DEFAULT_DB, Db, Json, print_json, print_table, say
-from fusetune.cli.planning import ANY_FLAG, AXES_HELP, Kernels, Model, Words, plan_from
+from fusetune.cli.planning import ANY_FLAG, AXES_HELP, Expand, Kernels, Model, Words, plan_from
 from fusetune_core.errors import InputError
+from fusetune_core.shapes import RECORDED
 
 if TYPE_CHECKING:
     from fusetune.measure.worker.messages import Compiled, CompileRequest
@@ -31,6 +32,7 @@ def compile_(
         int | None, typer.Option(min=1, max=1_000_000, help="Configs a problem. By default, as many as the sweep has.")
     ] = None,
     everything: Annotated[bool, typer.Option("--all", help="Compile each problem's whole space.")] = False,
+    expand: Expand = False,
     jobs: Annotated[int | None, typer.Option(min=1, max=256, help="Processes. By default, one a core.")] = None,
     db: Db = DEFAULT_DB,
     as_json: Json = False,
@@ -38,7 +40,7 @@ def compile_(
     """Compile a sweep's Triton configs for a GPU, without one.
 
     It fills Triton's cache, and stores which configs cannot launch so that `tune run` skips them. Exits 1 if a default
-    config is one of those.
+    config is one of those. For a library's kernel in a recording, it compiles every config.
     """
     plan = plan_from(context, words, kernels, model)
 
@@ -57,8 +59,9 @@ def compile_(
 
     requests = (
         request
-        for job, arch in itertools.product(plan.jobs, archs)
-        for count in [None if everything else trials or job.trials or DEFAULT_TRIALS]
+        for arch, job in itertools.product(archs, plan.jobs)
+        for whole in [everything or (trials is None and job.reference.startswith(RECORDED))]
+        for count in [None if whole else trials or job.trials or DEFAULT_TRIALS]
         for request in requests_for(job.reference, job.problem, arch, count, plan.strategy or "model", plan.seed or 0)
     )
     if (first := next(requests, None)) is None:
@@ -70,7 +73,7 @@ def compile_(
     places = {job.problem: place for place, job in enumerate(plan.jobs)}
     with open_store(db, create=True) as store, bar:
         task = bar.add_task("", total=len(places))
-        for request, compiled in compile_requests(itertools.chain([first], requests), archs, store, jobs, _TIMEOUT):
+        for request, compiled in compile_requests(itertools.chain([first], requests), store, jobs, _TIMEOUT):
             results.append((request, compiled, is_default(request)))
             bar.update(task, completed=places[request.problem])
     results.sort(key=lambda r: (places[r[0].problem], archs.index(r[0].arch), not r[2], r[0].config.key))

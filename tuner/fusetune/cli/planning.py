@@ -36,6 +36,17 @@ Kernels = Annotated[
 Model = Annotated[
     str | None, typer.Option("--model", metavar="CONFIG", help="Take the shapes from a Hugging Face config.json.")
 ]
+Expand = Annotated[
+    bool, typer.Option("--expand", help="For a library's kernels, also try warps and stages beyond its own list.")
+]
+Exclude = Annotated[
+    list[str] | None,
+    typer.Option(metavar="ARGUMENTS", help="Tensors that configs need not agree on, as NAME or KERNEL:NAME."),
+]
+Include = Annotated[
+    list[str] | None,
+    typer.Option(metavar="ARGUMENTS", help="Tensors that configs must agree on, even if they look like scratch."),
+]
 
 
 def kernel_references(kernels: list[str] | None) -> list[str]:
@@ -53,9 +64,13 @@ def plan_from(context: typer.Context, words: list[str] | None, kernels: list[str
     refuse_huge_grid(given, axes, references)
 
     from fusetune.plan.request import make_plan  # loads torch
+    from fusetune_kernels.external.adopted.recorded import Choices
 
     options = [name for param in context.command.params for name in param.opts if name.startswith("--")]
-    plan = make_plan(spec, kernels=references, axes=axes, model=model, options=options, given=given)
+    asked = context.params
+    lists = (tuple(kernel_references(asked.get(name))) for name in ("exclude", "include"))
+    choices = Choices(asked.get("expand", False), *lists)
+    plan = make_plan(spec, kernels=references, axes=axes, model=model, options=options, given=given, choices=choices)
     for note in plan.notes:
         say(note, err=True)
     return plan

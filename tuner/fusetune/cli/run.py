@@ -14,7 +14,18 @@ import typer
 
 from fusetune.cli.common import DEFAULT_DB, Json, print_json, say
 from fusetune.cli.outputs import check_output, warn_of_suffix
-from fusetune.cli.planning import ANY_FLAG, AXES_HELP, Kernels, Model, Words, kernel_references, plan_from
+from fusetune.cli.planning import (
+    ANY_FLAG,
+    AXES_HELP,
+    Exclude,
+    Expand,
+    Include,
+    Kernels,
+    Model,
+    Words,
+    kernel_references,
+    plan_from,
+)
 from fusetune.cli.program import program_name
 from fusetune.cli.streams import as_text
 from fusetune.plan import parsing
@@ -53,6 +64,9 @@ def run(
         str | None, typer.Option(metavar="NAME", help="model (the default), random or exhaustive.")
     ] = None,
     seed: Annotated[str | None, typer.Option(metavar="N", help="Seeds the search.  [default: 0]")] = None,
+    expand: Expand = False,
+    exclude: Exclude = None,
+    include: Include = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="List the problems, and estimate time and memory.")
     ] = False,

@@ -110,6 +110,11 @@ def show_report(report: Report, *, out_of_time: bool) -> None:
     ]
     if gains:
         say_wrapped(f"Speed-up, geometric mean: {' and '.join(gains)}.")
+    if picking := [each.autotune_seconds for each in report.outcomes if each.autotune_seconds is not None]:
+        say_wrapped(
+            "For a library's kernel, the default is the config that Triton's own timing picks. Picking took it "
+            f"{sum(picking):.3g} s for {units.count(len(picking), 'problem')}, compiling aside."
+        )
     if noisy := len(decided) - len(quiet):
         say_wrapped(
             f"Noisy: {noisy:,} of {units.count(len(decided), 'result')}. Do not trust those figures; the means leave "

@@ -2,9 +2,9 @@
 
 from fusetune.measure.check.memory import memory_needed
 from fusetune.measure.failures import OutOfTime, ProblemError
-from fusetune.measure.worker.client import Worker, has_device, visible_devices
+from fusetune.measure.worker.client import Worker, audit_device, has_device, visible_devices
 from fusetune_core.moved import renamed
 
 __getattr__ = renamed(__name__)
 
-__all__ = ["OutOfTime", "ProblemError", "Worker", "has_device", "memory_needed", "visible_devices"]
+__all__ = ["OutOfTime", "ProblemError", "Worker", "audit_device", "has_device", "memory_needed", "visible_devices"]

@@ -14,7 +14,7 @@ from fusetune.plan.jobs import check_size
 from fusetune.plan.parsing import split_list
 from fusetune_core.errors import InputError
 from fusetune_core.files import read_text
-from fusetune_core.shapes import read_shapes
+from fusetune_core.shapes import read_recording
 from fusetune_core.types import Problem
 
 MAX_MODEL_BYTES = 4 * 2**20
@@ -50,11 +50,17 @@ def read_input(spec: str | None, model: str | None) -> Input | None:
     if spec is not None and spec.lower().endswith(_SPECS):
         return read_document(path)
     if spec is not None and spec.lower().endswith(_RECORDINGS):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            calls = read_shapes(path)
-        return Recorded(path, calls, [str(warning.message) for warning in caught])
+        return read_recorded(path)
     return None
+
+
+def read_recorded(path: str | Path) -> Recorded:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        recording = read_recording(path)
+    notes = [*(str(warning.message) for warning in caught), *recording.unrepeatable()]
+    explained = {problem.kernel for problem in recording.reasons} - {problem.kernel for problem in recording.launches}
+    return Recorded(Path(path), {p: n for p, n in recording.calls.items() if p.kernel not in explained}, notes)
 
 
 def _model(path: Path) -> ModelConfig:

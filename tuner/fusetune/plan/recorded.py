@@ -9,6 +9,7 @@ from fusetune.plan.jobs import MAX_PROBLEMS, Job, Plan
 from fusetune_core.errors import InputError
 from fusetune_core.lookup import MAX_DISTANCE, distance
 from fusetune_core.types import Problem
+from fusetune_kernels.external.adopted.recorded import RecordedKernel
 from fusetune_kernels.kernel import Kernel
 
 FEW = 16  # a family with no more sizes than this is not folded
@@ -29,12 +30,16 @@ def plan_recorded(
         if problem.kernel not in by_name:
             if not chosen:
                 left_out[f"{problem.kernel!r:.100} is not an installed kernel (--kernel FILE.py:NAME gives one)"] += 1
-        elif not all(size for _, size in problem.sizes):
+        elif isinstance(kernel := by_name[problem.kernel].kernel, RecordedKernel) and problem not in kernel.launches:
+            left_out[f"no launch of {problem.kernel} at that size was recorded"] += 1
+        elif not all(
+            size for name, size in problem.sizes if not isinstance(kernel, RecordedKernel) or name.startswith("dim")
+        ):
             left_out["an empty tensor has nothing to tune"] += 1
         elif (cost := _cost(by_name[problem.kernel].kernel, problem)) is None:
             left_out[f"this version of {problem.kernel} has no such axes or dtype"] += 1
         elif _matches(by_name[problem.kernel].kernel, problem, wanted[problem.kernel]):
-            families[problem.family][problem] = count * cost
+            families[problem.family][problem] = max(count, 1) * cost
     notes = [f"Left out {count:,} of the recorded problems: {why}." for why, count in left_out.items()]
     costs = {problem: cost for family in families.values() for problem, cost in fold(family, calls).items()}
     if not costs:
@@ -78,13 +83,13 @@ def _values(kernel: Kernel, problem: Problem) -> dict[str, Any]:
 
 
 def _matches(kernel: Kernel, problem: Problem, wanted: Mapping[str, Sequence[Any]]) -> bool:
-    return all(_values(kernel, problem)[axis] in values for axis, values in wanted.items())
+    return all(_values(kernel, problem).get(axis) in values for axis, values in wanted.items())
 
 
 def _cost(kernel: Kernel, problem: Problem) -> float | None:
     """The relative time of one call, or None for a problem that the kernel does not know."""
     try:
-        if kernel.problem_of(_values(kernel, problem)) == problem:
+        if isinstance(kernel, RecordedKernel) or kernel.problem_of(_values(kernel, problem)) == problem:
             return _CALL_BYTES + max(kernel.bytes(problem), kernel.flops(problem) / _FLOPS_PER_BYTE)
     except (LookupError, TypeError, ValueError):
         pass

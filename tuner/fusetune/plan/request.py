@@ -14,6 +14,7 @@ from fusetune.plan.presets import presets_of
 from fusetune.plan.recorded import plan_recorded
 from fusetune.plan.specs import Spec, read_spec
 from fusetune_core.errors import InputError, unknown
+from fusetune_kernels.external.adopted.recorded import Choices, recorded_kernels, reference_to
 from fusetune_kernels.registry import kernel_names
 
 
@@ -25,6 +26,7 @@ def make_plan(
     model: str | None = None,
     options: Sequence[str] = (),
     given: Input | None = None,
+    choices: Choices | None = None,
 ) -> Plan:
     """The plan for a preset, a kernel, a spec file, a recording or a model's config.
 
@@ -33,9 +35,11 @@ def make_plan(
     """
     flags = axes or {}
     given = given or read_input(spec, model)
-    chosen = [locate(reference) for reference in kernels]
     if isinstance(given, Recorded):
-        return _recorded(given, chosen, flags, options)
+        return _recorded(given, kernels, flags, options, choices or Choices())
+    if choices not in (None, Choices()):
+        raise InputError("--expand, --exclude and --include are for a recording of @triton.autotune launches")
+    chosen = [locate(reference) for reference in kernels]
     notes: list[str] = []
     if isinstance(given, ModelConfig):
         read = Spec(model_grids(given, chosen or installed(notes), "seq_len" in flags))
@@ -97,11 +101,27 @@ def _only(grids: list[Grid], chosen: Sequence[Found], source: str) -> list[Grid]
     return [grid for grid in grids if not wanted or grid.found.kernel.name in wanted]
 
 
+def adopted_kernels(given: Recorded, choices: Choices, names: Sequence[str] = ()) -> list[Found]:
+    """A recording's autotuned kernels. Each of `names` keeps those whose dotted name ends with it."""
+    kernels = recorded_kernels(os.path.abspath(given.path), choices)
+    for name in names:
+        if not any(_ends_with(each, name) for each in kernels):
+            raise unknown(f"kernel in {given.path}:", name, [each.rpartition(".")[2] for each in kernels])
+    kept = [each for each in kernels if not names or any(_ends_with(each, name) for name in names)]
+    return [Found(reference_to(given.path, name, choices), kernels[name]) for name in kept]
+
+
+def _ends_with(dotted: str, name: str) -> bool:
+    return f".{dotted}".endswith(f".{name}")
+
+
 def _recorded(
-    given: Recorded, chosen: Sequence[Found], flags: Mapping[str, Sequence[str]], options: Sequence[str]
+    given: Recorded, names: Sequence[str], flags: Mapping[str, Sequence[str]], options: Sequence[str], choices: Choices
 ) -> Plan:
-    notes = list(given.notes)
-    kernels = chosen or installed(notes)
+    notes, adopted = list(given.notes), adopted_kernels(given, choices)
+    kernels = [] if names else [*installed(notes), *adopted]
+    for name in names:
+        kernels += [found for found in adopted if _ends_with(found.kernel.name, name)] or [locate(name)]
     check_flags([found.kernel for found in kernels], flags, options)
-    plan = plan_recorded(given.calls, kernels, flags, chosen=bool(chosen))
+    plan = plan_recorded(given.calls, kernels, flags, chosen=bool(names))
     return replace(plan, notes=notes + plan.notes, inputs=_inputs(given, kernels))

@@ -95,6 +95,11 @@ def deciding_round(rounds: Iterable[Round], excluded: Collection[Config] = ()) -
     return ordered[-1] if ordered else None
 
 
+def baseline_of(round_: Round | None, default: Config) -> Config:
+    """The study's default, or for a library's kernel the config that Triton's own timing picked for this round."""
+    return round_.tritons_choice.config if round_ and round_.tritons_choice else default
+
+
 def judge(
     round_: Round | None,
     default: Config,
@@ -108,7 +113,7 @@ def judge(
     `excluded` configs are banned or were once wrong. `unrepeatable` ones may win, and are marked. `pin` is an ok trial
     of the pinned config.
     """
-    comparisons = Comparisons(round_)
+    comparisons, default = Comparisons(round_), baseline_of(round_, default)
     eligible = [config for config in comparisons.times if config not in excluded]
     if pin is not None and pin.config in excluded:
         pin = None
@@ -118,7 +123,10 @@ def judge(
         return Decision(pin.config, time, None, None, why, repeatable=repeatable, pinned=True, noise=noise_of(pin))
     if round_ is None or not eligible:
         return None
-    winner, why = (pin.config, "pinned") if pin else _pick_winner(comparisons, eligible, round_.incumbent, default)
+    title = "Triton's own choice" if round_.tritons_choice else "the default"
+    winner, why = (
+        (pin.config, "pinned") if pin else _pick_winner(comparisons, eligible, round_.incumbent, default, title)
+    )
 
     def over(config: Config, baseline: Config | None) -> Interval | None:
         return comparisons.speedup(config, baseline) if baseline is not None and baseline in comparisons.times else None
@@ -149,11 +157,11 @@ def judge(
 
 
 def _pick_winner(
-    comparisons: Comparisons, eligible: list[Config], incumbent: Config | None, default: Config
+    comparisons: Comparisons, eligible: list[Config], incumbent: Config | None, default: Config, default_title: str
 ) -> tuple[Config, str]:
     """Returns the winner and the reason. The current best stays until a config beats it, and so on for that one."""
     if default in eligible and (incumbent == default or incumbent not in eligible):
-        holder, title = default, "the default"
+        holder, title = default, default_title
     elif incumbent is not None and incumbent in eligible:
         holder, title = incumbent, "the previous winner"
     else:

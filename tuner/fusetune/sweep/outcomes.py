@@ -46,6 +46,7 @@ class Outcome:
     measured: int = 0  # trials taken by this sweep, those of rounds included
     failures: dict[str, int] = field(default_factory=dict)  # configs that do not work, by status
     noise: str = ""  # why the round that decides cannot be trusted; empty if it was quiet
+    autotune_seconds: float | None = None  # what Triton's own timing takes to pick a config, for a library's kernel
 
     @property
     def bytes_per_s(self) -> float | None:
@@ -62,6 +63,7 @@ class Outcome:
             "measured": self.measured,
             "failures": self.failures,
             "noise": self.noise,
+            "autotune_seconds": self.autotune_seconds,
         }
 
 

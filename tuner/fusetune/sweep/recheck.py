@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from fusetune.measure import ProblemError, Worker
-from fusetune.stats.verdict import Comparisons
+from fusetune.stats.verdict import Comparisons, baseline_of
 from fusetune_core.records import Round, new_id
 from fusetune_core.table import Entry, Table
 from fusetune_core.types import Config
+from fusetune_kernels.external.adopted.recorded import RecordedKernel
 from fusetune_kernels.kernel import Kernel
 
 ATTEMPTS = 3  # a regression must show in this many rounds running
@@ -32,7 +33,11 @@ class Finding:
 def recheck(worker: Worker, reference: str, kernel: Kernel, table: Table, entry: Entry, tolerance: float) -> Finding:
     """Noise comes and goes, and a regression stays: one good round clears an entry, and a noisy one proves nothing."""
     problem, device = entry.problem, entry.device
-    if set(problem.axes) | {"pass", "dtype"} != {axis.name for axis in kernel.axes} | {"pass", "dtype"}:
+    named, axes = set(problem.axes), {"pass", "dtype", *(axis.name for axis in kernel.axes)}
+    if isinstance(kernel, RecordedKernel):
+        if problem not in kernel.launches:
+            return Finding(entry, "skipped", "the recording has no such launch")
+    elif not axes - set(kernel.added_axes) <= named <= axes:
         return Finding(entry, "regressed", f"{kernel.name} has other axes now, so no call will find this entry")
     if not kernel.accepts(problem, device, entry.config):
         return Finding(entry, "regressed", "the config is no longer valid, so calls fall back")
@@ -64,7 +69,7 @@ def judge(entry: Entry, round_: Round, default: Config, tolerance: float) -> Fin
         return Finding(entry, "regressed", f"{trial.status}: {trial.message}")
     if round_.noise:
         return Finding(entry, "noisy", f"cannot tell, as {round_.noise}")
-    comparisons = Comparisons(round_)
+    comparisons, default = Comparisons(round_), baseline_of(round_, default)
     time_us = comparisons.times[entry.config].value * 1e6
     speedup = comparisons.speedup(entry.config, default).value if default in comparisons.times else None
     gains = {rival: comparisons.speedup(rival, entry.config) for rival in comparisons.times}

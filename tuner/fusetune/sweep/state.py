@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 
 from fusetune_core.records import NOISY, Round, Trial
-from fusetune_core.types import Config
+from fusetune_core.types import AUTOTUNE, Config
 
 SECOND_CHANCE = ("timeout", "crash")  # these may be the machine's fault, so one is tried again
 FINALISTS = 3
@@ -102,4 +102,9 @@ class StudyState:
         """Whether the last quiet round timed all of these. A noisy one will do only for the `runs` of its own sweep."""
         wanted, last = set(configs), self.last_round
         rounds = (self._quiet_round, last if last and last.run_id in runs else None)
-        return any(wanted <= {t.config for t in (round_.trials if round_ else ()) if t.samples} for round_ in rounds)
+        return any(wanted <= _timed_in(round_) for round_ in rounds)
+
+
+def _timed_in(round_: Round | None) -> set[Config]:
+    timed = {trial.config for trial in (round_.trials if round_ else ()) if trial.samples}
+    return timed | {Config(AUTOTUNE)} if round_ and round_.tritons_choice else timed

@@ -16,7 +16,7 @@ from fusetune.sweep.scheduler import Task
 from fusetune.sweep.state import StudyState
 from fusetune.sweep.warmstart import WarmStart
 from fusetune.sweep.workers import WorkerRun
-from fusetune_core.records import Study
+from fusetune_core.records import AUTOTUNE_SECONDS, Study
 from fusetune_core.space import Space
 from fusetune_core.types import TORCH, Config
 from fusetune_kernels.kernel import Kernel
@@ -118,7 +118,9 @@ class Tuning:
             said = next((f": {t.config} is {t.status}: {t.message}" for t in searched.values() if t.message), "")
             state, reason = "failed", f"every config tried has failed or is banned{said}"
         results = self._measured, self._state.faults(), decision.noise if decision else ""
-        return Outcome(study.problem, study.device, state, reason, study, decision, *results)
+        choice = self._state.last_round.tritons_choice if self._state.last_round else None
+        seconds = float(choice.notes[AUTOTUNE_SECONDS]) if choice else None
+        return Outcome(study.problem, study.device, state, reason, study, decision, *results, seconds)
 
     def _read(self) -> StudyState:
         return StudyState(self._store.trials(self._study), self._store.rounds(self._study))

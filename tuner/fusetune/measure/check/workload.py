@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from fusetune.measure import heap
+from fusetune.measure.check.audit import Agreed
 from fusetune.measure.check.expected import Expected, identical, outputs_of
 from fusetune.measure.check.memory import copies_for
 from fusetune.measure.check.tensors import Args, Copy, map_tensors, storages, tensors_in, total_bytes
@@ -33,13 +34,19 @@ class Checked:
 
 class Workload:
     def __init__(
-        self, kernel: Kernel, problem: Problem, device: torch.device, cache_bytes: int, synchronize: Callable[[], None]
+        self,
+        kernel: Kernel,
+        problem: Problem,
+        device: torch.device,
+        cache_bytes: int,
+        synchronize: Callable[[], None],
+        agreed: Agreed | None = None,
     ) -> None:
         self.kernel, self.problem, self.synchronize = kernel, problem, synchronize
         torch.manual_seed(0)
         self._original: Args = tuple(kernel.make_inputs(problem, device))
         started = time.perf_counter()
-        self.expected = Expected(kernel, problem, self._original)
+        self.expected = agreed or Expected(kernel, problem, self._original)
         synchronize()
         self.reference_seconds = time.perf_counter() - started
         self._count = copies_for(total_bytes(self._original), cache_bytes, self.expected.total_bytes)

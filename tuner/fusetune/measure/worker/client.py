@@ -13,12 +13,14 @@ from typing import Any, Self
 
 from fusetune.measure import host
 from fusetune.measure.failures import OutOfTime, ProblemError
+from fusetune.measure.worker.auditing import Audited, AuditedProblem, audit
 from fusetune.measure.worker.child import NOBODY
 from fusetune.measure.worker.messages import NO_GRAPH, Identity, MeasureRequest
 from fusetune.measure.worker.process import WorkerLost, WorkerProcess
 from fusetune_core.errors import FusetuneError, InputError
-from fusetune_core.records import Round, Run, Study, Trial
-from fusetune_core.types import Config, Device, Problem
+from fusetune_core.records import AUTOTUNE_SECONDS, Round, Run, Study, Trial
+from fusetune_core.shapes import RECORDED
+from fusetune_core.types import AUTOTUNE, Config, Device, Problem
 
 TIMEOUT = 60.0
 GRACE = 0.3  # seconds past a deadline, for the last samples
@@ -29,6 +31,13 @@ def visible_devices() -> list[str]:
     import torch
 
     return [f"cuda:{index}" for index in range(torch.cuda.device_count())] or ["cpu"]
+
+
+def audit_device(name: str | None) -> tuple[str, bool]:
+    """The device to audit on, and whether that means Triton's interpreter: it does on a CPU."""
+    asked = os.environ.get("TRITON_INTERPRET", "").strip().lower() in ("1", "true", "on", "yes", "y")
+    name = name or ("cpu" if asked else visible_devices()[0])
+    return name, name.strip().lower() == "cpu"
 
 
 def has_device(name: str) -> bool:
@@ -42,13 +51,15 @@ class Worker:
     included, on top of twenty times the reference's own time. Every `ref` is text for `find_kernel`, and every
     `deadline` is a `time.monotonic()`: sampling winds up before it, and what still runs after it raises OutOfTime.
 
+    With `interpret` it runs Triton's interpreter, and can only audit.
+
     A config's fault becomes a trial's status. A problem whose inputs or reference fail raises ProblemError, and a fault
     of the machine raises FusetuneError.
     """
 
     _RUNNER = "fusetune.measure.worker.runner:Runner"
 
-    def __init__(self, device: str, *, force: bool = False, timeout: float = TIMEOUT) -> None:
+    def __init__(self, device: str, *, force: bool = False, timeout: float = TIMEOUT, interpret: bool = False) -> None:
         name = device.strip().lower()
         if not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]?))?", name):
             raise InputError(f"a device is cpu, cuda or cuda:N, not {device!r:.50}")
@@ -58,6 +69,9 @@ class Worker:
         self._threads = sys.modules["torch"].get_num_threads() if "torch" in sys.modules else None
         self._process: WorkerProcess | None = None
         self._sources: dict[str, str] = {}
+        self._variables = {"TRITON_INTERPRET": "1"} if interpret else {}
+        self._audited: dict[tuple[str, Problem], AuditedProblem] = {}
+        self._until = math.inf  # the deadline of the measurement in progress, for the audit that it needs
         self._closed = False
         self._no_graph: set[tuple[str, Problem, str]] = set()
 
@@ -106,7 +120,7 @@ class Worker:
         deadline: float | None = None,
     ) -> Trial:
         """Checks a config, then samples it until the interval is tight or it clearly loses to `best` seconds."""
-        return self._measure("trial", MeasureRequest(ref, problem, (config,), run_id, best, deadline))[0]
+        return self._audit_and_measure("trial", MeasureRequest(ref, problem, (config,), run_id, best, deadline))[0]
 
     def round(
         self,
@@ -119,7 +133,29 @@ class Worker:
     ) -> Round:
         """Checks each config, then samples them all in turn, in shuffled order. Trials come in the order given."""
         request = MeasureRequest(ref, problem, tuple(dict.fromkeys(configs)), run_id, None, deadline)
-        return Round(run_id, tuple(self._measure("round", request)), incumbent)
+        return Round(run_id, tuple(self._audit_and_measure("round", request)), incumbent)
+
+    def audit(self, ref: str, problem: Problem) -> list[Audited]:
+        """Has the configs of a library's kernel check each other, on each launch that was recorded for the problem."""
+        return audit(lambda *args: self._call("audit", *args, until=self._until), ref, problem)
+
+    def _audit_and_measure(self, method: str, request: MeasureRequest) -> list[Trial]:
+        """A library's kernel has no reference, so it is audited first. Its default is whatever Triton picks."""
+        if not request.ref.startswith(RECORDED):
+            return self._measure(method, request)
+        self._until = math.inf if request.deadline is None else request.deadline + GRACE
+        if (key := (request.ref, request.problem)) not in self._audited:
+            self._audited[key] = AuditedProblem(self.audit(*key))
+        audited = self._audited[key]
+        choice, seconds = audited.tritons_choice if Config(AUTOTUNE) in request.configs else (None, 0.0)
+        configs = dict.fromkeys(choice if choice and each == Config(AUTOTUNE) else each for each in request.configs)
+        faults = {config: fault for config in configs if (fault := audited.fault(config))}
+        trials = {c: Trial(request.run_id, c, fault.status, message=fault.message) for c, fault in faults.items()}
+        right = tuple(config for config in configs if config not in faults)
+        for trial in self._measure(method, replace(request, configs=right, vote=audited.vote)):
+            notes = {AUTOTUNE_SECONDS: float(f"{seconds:.3g}")} if trial.config == choice else {}
+            trials[trial.config] = replace(trial, notes={**trial.notes, **notes})
+        return [trials[config] for config in configs]
 
     def require(self, compiler: str) -> None:
         """Raises FusetuneError if this compiler cannot run a trivial kernel on the device."""
@@ -147,7 +183,13 @@ class Worker:
         if self._process is not None:
             self._process.close()
         self._process = WorkerProcess(
-            self._RUNNER, self.name, self._threads, self._timeout, ours, bound=self.name == "cpu"
+            self._RUNNER,
+            self.name,
+            self._threads,
+            self._timeout,
+            ours,
+            environment=self._variables,
+            bound=self.name == "cpu",
         )
         try:
             if self._closed:

@@ -28,6 +28,7 @@ from fusetune.measure.worker.child import NOBODY, Progress
 from fusetune_core.errors import FusetuneError
 
 _TICK = 0.2  # seconds between looks at a busy worker; each look takes a core from it for a moment
+_A_JOBS_VARIABLES = ("TRITON_INTERPRET", "FUSETUNE_CONFIGS", "FUSETUNE_RECORD", "FUSETUNE_ON_MISS")
 _BOOT = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from fusetune.measure.worker.child import main; main()"
 )
@@ -52,9 +53,9 @@ class WorkerProcess:
     ) -> None:
         self._opening: tuple[str, tuple[Any, ...]] | None = (target, args)
         self._busy, self._closed = threading.RLock(), False
-        variables = {**os.environ, **(environment or {}), "PYTHONIOENCODING": "utf-8:backslashreplace"}
-        for name in ("TRITON_INTERPRET", "FUSETUNE_CONFIGS", "FUSETUNE_RECORD", *(() if bound else affinity.BINDING)):
-            variables.pop(name, None)
+        dropped = (*_A_JOBS_VARIABLES, *(() if bound else affinity.BINDING))
+        variables = {name: value for name, value in os.environ.items() if name not in dropped}
+        variables |= {**(environment or {}), "PYTHONIOENCODING": "utf-8:backslashreplace"}
         try:
             with affinity.unpinned():
                 self._spawn(variables)

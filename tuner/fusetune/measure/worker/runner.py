@@ -7,8 +7,9 @@ import random
 import sys
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from functools import cache, partial
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property, partial
+from typing import Any
 
 import torch
 
@@ -19,8 +20,9 @@ from fusetune.measure.timing import peaks
 from fusetune.measure.timing.contention import STOLEN, Monitor
 from fusetune.measure.timing.retakes import Retakes
 from fusetune.measure.timing.timers import Cpu, Hardware, Timer, host_threads
+from fusetune.measure.worker.audit_runner import AuditRunner
 from fusetune.measure.worker.child import NOBODY, Progress
-from fusetune.measure.worker.messages import Identity, MeasureRequest
+from fusetune.measure.worker.messages import AuditRequest, Identity, MeasureRequest, Vote
 from fusetune.stats import stopping
 from fusetune_core.errors import FusetuneError
 from fusetune_core.records import NOISY, Study, Trial
@@ -69,6 +71,7 @@ class Runner:
 
             self._hardware = Cuda(torch.device(device), None if ours is None else {*ours, os.getpid()})
         self._workload: Workload | None = None
+        self._loaded = ""  # the workload's kernel
         self._shuffler = random.Random(0)
 
     def identity(self) -> Identity:
@@ -80,6 +83,13 @@ class Runner:
 
     def require(self, compiler: str) -> None:
         self._hardware.require(compiler)
+
+    def audit(self, method: str, *args: Any) -> Any:
+        return getattr(self._auditor, method)(*args)
+
+    @cached_property
+    def _auditor(self) -> AuditRunner:
+        return AuditRunner(self._progress, self._hardware, self._timeout, _kernel)
 
     def study(self, ref: str, problem: Problem) -> Study:
         kernel, device = _kernel(ref), self._hardware.identity.device
@@ -123,7 +133,7 @@ class Runner:
     def _measure(self, request: MeasureRequest, done: _Done, spare: float) -> list[Trial]:
         if request.source not in (None, _kernel(request.ref).environment(self._hardware.identity.device).source):
             raise ProblemError(f"{request.ref} was edited during the sweep, and a new worker has loaded the new code")
-        workload = self._load(request.ref, request.problem)
+        workload = self._load(request.ref, request.problem, request.vote)
         for each in workload.kernel.implementations:
             if any(config.implementation == each.name for config in request.configs):
                 self._hardware.require(each.compiler)
@@ -203,14 +213,18 @@ class Runner:
 
     def _holds(self, ref: str, problem: Problem) -> bool:
         held = self._workload
-        return held is not None and held.kernel is _kernel(ref) and held.problem == problem
+        return held is not None and self._loaded == ref and held.problem == problem
 
-    def _load(self, ref: str, problem: Problem) -> Workload:
+    def _load(self, ref: str, problem: Problem, vote: Vote | None) -> Workload:
         if self._workload is None or not self._holds(ref, problem):
             self._unload()
-            kernel, hardware = _kernel(ref), self._hardware
+            kernel, hardware, agreed = _kernel(ref), self._hardware, None
             with self._setting_up(problem):
-                self._workload = Workload(kernel, problem, hardware.device, hardware.cache_bytes, hardware.synchronize)
+                if vote is not None:
+                    kernel = replace(kernel, mutates=tuple(vote.rules))
+                    agreed = self._auditor.agreed(AuditRequest(ref, problem, 0), vote)
+                where = hardware.device, hardware.cache_bytes, hardware.synchronize
+                self._workload, self._loaded = Workload(kernel, problem, *where, agreed), ref
         return self._workload
 
     def _unload(self) -> None:

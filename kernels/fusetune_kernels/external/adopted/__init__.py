@@ -1,0 +1,1 @@
+"""Libraries' `@triton.autotune` kernels, adopted unedited: naming, recording, replay and the hook."""
