@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 TARGET = 1.1
-PROCESSES, ROUNDS, EACH = 3, 20, 200  # a process's memory layout moves its times by a few percent
+PROCESSES, ROUNDS, EACH = 5, 10, 200  # a process's memory layout moves its times by a few percent
 
 
 def cases() -> dict[str, Callable[[], Any]]:

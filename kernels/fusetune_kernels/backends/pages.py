@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 from collections.abc import Callable, Sequence
+from functools import partial
 from math import prod
 
 import torch
@@ -37,13 +38,9 @@ def allocator(
     shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, huge_pages: bool
 ) -> Callable[[], torch.Tensor]:
     """A function that returns a new dense tensor. The advice is a hint, and a kernel that refuses it costs nothing."""
-    shape, strides = tuple(shape), tuple(strides)
-
-    def empty() -> torch.Tensor:
-        if dispatch_modes():  # the tuner watches allocations through a dispatch mode
-            return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
-        return empty_strided_cpu(shape, strides, dtype)
-
+    empty = partial(empty_strided_cpu, tuple(shape), tuple(strides), dtype)
+    if dispatch_modes():  # the tuner prepares a launch under a mode when it wants to watch the allocations
+        empty = partial(torch.empty_strided, tuple(shape), tuple(strides), dtype=dtype, device="cpu")
     if not huge_pages or _ADVICE is None:
         return empty
     size = prod(shape) * dtype.itemsize

@@ -1,7 +1,7 @@
 """Recognises a call that repeats an earlier one, in a fraction of the time that routing it takes.
 
 The tensors are compared by the C++ guards that `torch.compile` uses: type, sizes, strides, dtype, device,
-`requires_grad` and dispatch keys. The keys show lazy negation, autocast, tracing, torch.func and inference mode.
+`requires_grad` and dispatch keys. The keys show lazy negation, autocast, tracing, torch.func and every mode.
 
 A loop over the arguments would cost as much as a small kernel. So, as Triton does for its launches, the function that
 looks at them is written out for the signatures that a kernel has met. Its text holds only positions and our own names.
@@ -32,7 +32,7 @@ _lock = threading.Lock()
 
 _FUNCTION = """
 def shortcut(kernel, args):
-    if dispatch_modes() or {dual_level} >= 0:
+    if {dual_level} >= 0:
         return route(kernel, args)
     {blocks}
     return route(kernel, args)
@@ -52,7 +52,6 @@ _BLOCK = """
                     return launch({names})
 """
 _NAMES = {
-    "dispatch_modes": compat.dispatch_modes,
     "forward_ad": torch.autograd.forward_ad,
     "threads": torch.get_num_threads,
     "deterministic": compat.deterministic,

@@ -4,6 +4,7 @@ import copy
 import os
 import threading
 from collections.abc import Callable, Hashable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
@@ -21,6 +22,7 @@ from fusetune_kernels.external.adopted.configs import Args, Keywords, expanded, 
 from fusetune_kernels.kernel import Kernel, Launch
 from fusetune_kernels.runtime import dispatch, record, tables
 from fusetune_kernels.runtime.devices import describe_device
+from fusetune_kernels.runtime.tracing import observers
 
 Tensor = torch.Tensor
 
@@ -143,16 +145,13 @@ def hooked(triton_run: Callable[..., Any]) -> Callable[..., Any]:
         if main is None or keywords.get("warmup"):
             return triton_run(tuner, *args, **keywords)
         key.append(main.get_device())
-        if record.recorder is None:
-            return launch(kernel, tuple(key), (main, args, keywords))
-        with kernel.capture.around(record.recorder, args, keywords):
-            return launch(kernel, tuple(key), (main, args, keywords))
-
-    def launch(kernel: _Adopted, key: Hashable, given: tuple[Any, ...]) -> Any:
-        try:
-            return dispatch.run(kernel, key, given, False)
-        finally:
-            kernel.call.launch = None  # it would keep the tensors alive
+        if not observers and (known := dispatch.prepared.get(tuple(key))):
+            return known.launch(main, args, keywords)
+        with kernel.capture.around(record.recorder, args, keywords) if record.recorder else nullcontext():
+            try:
+                return dispatch.run(kernel, tuple(key), (main, args, keywords), safeguarded=False)
+            finally:
+                kernel.call.launch = None  # it would keep the tensors alive
 
     untraced_run = untraced(lambda tuner, *args, **keywords: choose(tuner, args, keywords))
     return run

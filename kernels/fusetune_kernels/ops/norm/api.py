@@ -93,6 +93,9 @@ def fused_layer_norm(
         if isinstance(normalized_shape, Tensor):
             raise TypeError("normalized_shape must be sizes, not a tensor. It comes second, before weight and bias")
         normalized_shape = tuple(normalized_shape) if isinstance(normalized_shape, Sequence) else (normalized_shape,)
+    if type(eps) is float and x.is_cpu and not is_dynamo_compiling():  # one more call would cost a row's arithmetic
+        options = _tuple(Options, (True, normalized_shape, eps, "once", False))
+        return _layer_norm(x, weight, bias, None, None, None, options)[0]
     return _norm(True, x, weight, bias, None, normalized_shape, eps, "once")
 
 

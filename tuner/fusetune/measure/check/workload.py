@@ -14,7 +14,7 @@ from fusetune.measure.check.audit import Agreed
 from fusetune.measure.check.expected import Expected, identical, outputs_of
 from fusetune.measure.check.memory import copies_for
 from fusetune.measure.check.tensors import Args, Copy, map_tensors, storages, tensors_in, total_bytes
-from fusetune.measure.check.watch import GuardedAllocations
+from fusetune.measure.check.watch import Allocations, GuardedAllocations
 from fusetune.measure.failures import Failure, classify
 from fusetune_core.types import TORCH, Config, Problem
 from fusetune_kernels.kernel import Kernel, Launch
@@ -77,10 +77,13 @@ class Workload:
         copy, ours = self.copies[0], config.implementation != TORCH
         announce()
         try:
-            launch = self.kernel.prepare(self.problem, config, *copy.args)
+            launch = watched = self.kernel.prepare(self.problem, config, *copy.args)
+            if self.kernel.built_in and config.implementation == "numba":  # its allocator bypasses the dispatcher
+                with Allocations():
+                    watched = self.kernel.prepare(self.problem, config, *copy.args)
         except Exception as error:
             raise classify(error, "compile_error") from error
-        first, workspace, poisoned = self._guarded_call(launch)
+        first, workspace, poisoned = self._guarded_call(watched)
 
         def again() -> tuple[list[Any], float]:
             announce()

@@ -106,4 +106,11 @@ def prepare(problem: Problem, params: Params, *args: Any) -> Launch:
         )  # fmt: skip
         return dx, d_weight, d_bias
 
-    return g.copying_first(forward if grad is None else backward, args[5])
+    def inference(x: Tensor, weight: Tensor, bias: Any, residual: Any, grad: Any, stats: Any, options: Any) -> Any:
+        """`forward` with nothing to decide, since a call of one row is mostly Python."""
+        out, shift = new_out(), 0 if bias is None else bias.data_ptr()
+        run(0, 0, x.data_ptr(), weight.data_ptr(), shift, 0, 0, 0, out.data_ptr(), 0, 0, 0)
+        return out, None, None
+
+    simple = weight is not None and added is None and not training and workspace is None
+    return g.copying_first(backward if grad is not None else inference if simple else forward, args[5])
