@@ -103,6 +103,11 @@ def rotate_heads_first(t: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = 
     return KERNEL(t, cos, sin, None, None, _OPTIONS["bhsd", bool(interleaved), True])
 
 
+def rotate_pair(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> tuple[Tensor, Tensor]:
+    """`rotate_heads_first` of `q` and of `k`, which may differ in their number of heads."""
+    return rotate_heads_first(q, cos, sin, interleaved), rotate_heads_first(k, cos, sin, interleaved)
+
+
 def _position(offset: Any) -> Any:
     if not isinstance(offset, int | torch.SymInt | Integral) or offset < 0:
         raise InputError(f"offsets must be a position from 0, or an integer tensor of them, not {offset!r}")
