@@ -50,6 +50,10 @@ def fused_rms_norm_fn(
     fp32, `rounding` is "once" for round(n * w), "llama" for round(n) * w, or "gemma" for round(n * (1 + w)). An `eps`
     of None means what it does to `F.rms_norm`.
     """
+    usual = residual is None and type(eps) is float and isinstance(x, Tensor) and isinstance(weight, Tensor)
+    if usual and x.is_cpu and not is_dynamo_compiling():  # two more calls would cost a row's arithmetic
+        options = _tuple(Options, (False, weight.shape, eps, rounding, False))  # type: ignore[union-attr]
+        return _rms_norm(x, weight, None, None, None, None, options)[0]
     return rms_norm(x, None, weight, eps, residual, rounding)
 
 
