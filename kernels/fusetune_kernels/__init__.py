@@ -6,6 +6,7 @@ from fusetune_kernels.external.adopted.hook import patch_triton
 from fusetune_kernels.external.decorator import autotune
 from fusetune_kernels.kernel import Implementation, Kernel
 from fusetune_kernels.ops.attention.api import flash_attention
+from fusetune_kernels.ops.glu.api import geglu, swiglu
 from fusetune_kernels.ops.kronecker.api import update_kronecker_factors
 from fusetune_kernels.ops.norm.api import FusedLayerNorm, FusedRMSNorm, fused_layer_norm, fused_rms_norm_fn
 from fusetune_kernels.ops.rope.api import (
@@ -38,9 +39,11 @@ __all__ = [
     "fused_apply_rotary_pos_emb_thd",
     "fused_layer_norm",
     "fused_rms_norm_fn",
+    "geglu",
     "load_configs",
     "patch_model",
     "patch_triton",
+    "swiglu",
     "trace",
     "update_kronecker_factors",
     "warmup",

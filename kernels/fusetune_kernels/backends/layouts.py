@@ -40,3 +40,16 @@ def random_tensor(
 def simplest_layout(shape: Sequence[int], layout: str, orders: Mapping[str, Order]) -> str:
     """The name that a real tensor gets: axes of size 1 make some layouts the same memory."""
     return name_layout(shape, dense_strides(shape, orders[layout]), orders) if layout in orders else layout
+
+
+def merge_axes(shape: Sequence[int], strides: Sequence[Sequence[int]], axes: Sequence[int]) -> list[tuple[int, ...]]:
+    """`(size, *each tensor's stride)` for these axes, outermost first, merged where every tensor allows it."""
+    merged: list[tuple[int, ...]] = []
+    for axis in axes:
+        size, steps = shape[axis], [each[axis] for each in strides]
+        if size == 1:
+            continue
+        if merged and all(outer == size * step for outer, step in zip(merged[-1][1:], steps, strict=True)):
+            size *= merged.pop()[0]
+        merged.append((size, *steps))
+    return merged

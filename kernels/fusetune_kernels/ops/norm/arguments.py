@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fusetune_core.errors import InputError, unknown
-from fusetune_kernels.backends.layouts import dense_strides
+from fusetune_kernels.backends.layouts import dense_strides, merge_axes
 from fusetune_kernels.kernel import Launch
 
 Tensor = torch.Tensor
@@ -90,19 +90,6 @@ def validate(x: Tensor, weight: Any, bias: Any, added: Any, grad: Any, stats: An
             raise InputError(f"grad is {grad.dtype} but the output is {dtype}")
         if (stats.shape, stats.dtype, stats.device) != (stats_shape(x, options), working_dtype(x), x.device):
             raise InputError(f"stats, {stats.dtype} {tuple(stats.shape)}, are not from the forward pass of this x")
-
-
-def merge_axes(shape: Sequence[int], strides: Sequence[Sequence[int]], axes: Sequence[int]) -> list[tuple[int, ...]]:
-    """`(size, *each tensor's stride)` for these axes, outermost first, merged where every tensor allows it."""
-    merged: list[tuple[int, ...]] = []
-    for axis in axes:
-        size, steps = shape[axis], [each[axis] for each in strides]
-        if size == 1:
-            continue
-        if merged and all(outer == size * step for outer, step in zip(merged[-1][1:], steps, strict=True)):
-            size *= merged.pop()[0]
-        merged.append((size, *steps))
-    return merged
 
 
 @dataclass(frozen=True)
