@@ -12,7 +12,7 @@ import torch
 from llvmlite import ir
 from numba import types
 
-from fusetune_kernels.backends.numba.pointers import F32, I32, I64, constant, emit, native, shaped
+from fusetune_kernels.backends.numba.pointers import F32, I16, I32, I64, constant, emit, native, shaped
 from fusetune_kernels.backends.numba.simd import absolute, fma, lanewise, shuffle, where_less
 from fusetune_kernels.backends.numba.threads import inline
 from fusetune_kernels.ops.glu.arguments import ACTIVATIONS
@@ -36,7 +36,7 @@ def _entries(b: Any, start: Any, gates: Any, lanes: int, entry: Any) -> Any:
     """One load for each lane. The gather instructions are no quicker on most CPUs, and far slower on some."""
     start, found = b.inttoptr(start, entry.as_pointer()), ir.Constant(ir.VectorType(entry, lanes), ir.Undefined)
     for lane in range(lanes):
-        bits = b.zext(b.load(b.gep(gates, [I64(lane)])), I64)
+        bits = b.zext(b.load(b.gep(b.bitcast(gates, I16.as_pointer()), [I64(lane)])), I64)
         found = b.insert_element(found, b.load(b.gep(start, [bits]), align=4), I32(lane))
     return found
 
@@ -47,7 +47,7 @@ def look_up(_: Any, start: Any, gates: Any, like: Any) -> Any:
 
 
 @native
-def look_up_both(context: Any, start: Any, gates: Any, like: Any) -> Any:
+def look_up_both(_: Any, start: Any, gates: Any, like: Any) -> Any:
     both = types.UniTuple(like, 2)
 
     def generate(context: Any, b: Any, _: Any, values: Any) -> Any:
