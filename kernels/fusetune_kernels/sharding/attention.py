@@ -25,11 +25,11 @@ def _placements(mapping: AxisMap, count: int) -> tuple[Placement, ...]:
     return tuple(Shard(splits[axis]) if axis in splits else Replicate() for axis in range(count))
 
 
-def _own_heads(heads: int, axes: tuple[int, ...], mesh: Any) -> tuple[int, int]:
+def _own_part(size: int, axes: tuple[int, ...], mesh: Any) -> tuple[int, int]:
     place = 0
     for axis in axes:
         place = place * mesh.size(axis) + mesh.get_local_rank(axis)
-    return shards(heads, [mesh.size(axis) for axis in axes])[place]
+    return shards(size, [mesh.size(axis) for axis in axes])[place]
 
 
 def _select(t: Tensor, wanted: list[int]) -> Tensor:
@@ -41,7 +41,14 @@ def _select(t: Tensor, wanted: list[int]) -> Tensor:
 
 
 def sharded_attention(
-    attend: Callable[..., tuple[Tensor, Tensor]], q: Any, k: Any, v: Any, q_ends: Any, k_ends: Any, options: Options
+    attend: Callable[..., tuple[Tensor, Tensor]],
+    q: Any,
+    k: Any,
+    v: Any,
+    q_ends: Any,
+    k_ends: Any,
+    key_mask: Any,
+    options: Options,
 ) -> tuple[Tensor, Tensor]:
     """`attend` takes the same arguments as plain tensors."""
     if not (isinstance(q, DTensor) and isinstance(k, DTensor) and isinstance(v, DTensor)):
@@ -50,7 +57,9 @@ def sharded_attention(
     mesh = q.device_mesh
     if not mesh == k.device_mesh == v.device_mesh:
         raise InputError(f"q, k and v must be on one mesh, not {mesh}, {k.device_mesh} and {v.device_mesh}")
-    validate(q, k, v, q_ends, k_ends)
+    if isinstance(key_mask, DTensor) and key_mask.device_mesh != mesh:
+        raise InputError(f"key_padding_mask must be on q's mesh, {mesh}, not {key_mask.device_mesh}")
+    validate(q, k, v, q_ends, k_ends, key_mask, options)
     g, given = Sizes.of(q, v), [_mapping(t) for t in (q, k, v)]
     if q_ends is not None:  # the batch of 1 is not one of sequences
         given = [(-1, *mapping[1:]) for mapping in given]
@@ -70,8 +79,14 @@ def sharded_attention(
 
     queries, keys, values = local(q, own, own), local(k, shared, summed), local(v, shared, summed)
     if own != shared:
-        first, _ = _own_heads(g.kv_heads, mesh_axes(rule.k[2]), mesh)
-        wanted = [head // g.group - first for head in range(*_own_heads(g.heads, mesh_axes(rule.q[2]), mesh))]
+        first, _ = _own_part(g.kv_heads, mesh_axes(rule.k[2]), mesh)
+        wanted = [head // g.group - first for head in range(*_own_part(g.heads, mesh_axes(rule.q[2]), mesh))]
         keys, values = _select(keys, wanted), _select(values, wanted)
-    out, lse = attend(queries, keys, values, q_ends, k_ends, options)
+    if isinstance(key_mask, DTensor):
+        by_batch = _placements(rule.q[:1], mesh.ndim)
+        key_mask = local(key_mask, by_batch, by_batch)
+    elif key_mask is not None:  # every rank holds all of it
+        start, end = _own_part(g.batch, mesh_axes(rule.q[0]), mesh)
+        key_mask = key_mask[start:end]
+    out, lse = attend(queries, keys, values, q_ends, k_ends, key_mask, options)
     return whole(out, rule.out, g.out_shape), whole(lse, rule.lse, g.lse_shape)

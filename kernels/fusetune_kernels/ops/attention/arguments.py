@@ -1,10 +1,10 @@
 """Validates an attention call, and states the arguments that every implementation takes.
 
-    forward(q, k, v, q_ends, k_ends, options)                         -> out, lse
-    backward(q, k, v, q_ends, k_ends, options, out, lse, dout, dlse)  -> dq, dk, dv
+    forward(q, k, v, q_ends, k_ends, key_mask, options)                         -> out, lse
+    backward(q, k, v, q_ends, k_ends, key_mask, options, out, lse, dout, dlse)  -> dq, dk, dv
 
 Tensors are (batch, seq, heads, dim), and every result is contiguous. Packed sequences have a batch of 1 and both
-`ends`; otherwise those are None. `dlse` is None if no loss reads `lse`.
+`ends`; otherwise those are None. `key_mask` is None, or (batch, keys) of bool. `dlse` is None if no loss reads `lse`.
 """
 
 from itertools import pairwise
@@ -23,9 +23,15 @@ class Options(NamedTuple):
 
     causal: bool
     scale: float | None = None
+    window: int | None = None
 
     def factor(self, dim: int) -> float:
         return dim**-0.5 if self.scale is None else self.scale
+
+    def binding_window(self, queries: int, keys: int) -> int:
+        """The window, or 0 if there is none or it hides no key."""
+        farthest = keys if self.causal else max(queries, keys)
+        return self.window if self.window is not None and self.window < farthest else 0
 
 
 class Sizes(NamedTuple):
@@ -69,14 +75,17 @@ def named_strides(**tensors: Tensor) -> dict[str, int]:
     }
 
 
-def validate(q: Tensor, k: Tensor, v: Tensor, q_ends: Tensor | None, k_ends: Tensor | None, *rest: Any) -> None:
+def validate(
+    q: Tensor, k: Tensor, v: Tensor, q_ends: Any, k_ends: Any, key_mask: Any, options: Options, *results: Any
+) -> None:
     """Checks everything but tensor values."""
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         if tensor.dim() != 4:
             raise InputError(f"{name} must be (batch, seq, heads, dim), not {tuple(tensor.shape)}")
     if not (q.dtype == k.dtype == v.dtype and q.is_floating_point()):
         raise InputError(f"q, k and v must have one floating-point dtype, not {q.dtype}, {k.dtype} and {v.dtype}")
-    for name, other in (("k", k), ("v", v), ("cu_seqlens", q_ends), ("cu_seqlens_k", k_ends)):
+    others = ("k", k), ("v", v), ("cu_seqlens", q_ends), ("cu_seqlens_k", k_ends), ("key_padding_mask", key_mask)
+    for name, other in others:
         if other is not None and other.device != q.device:
             raise InputError(f"{name} is on {other.device} but q is on {q.device}")
     if not q.shape[0] == k.shape[0] == v.shape[0]:
@@ -89,8 +98,14 @@ def validate(q: Tensor, k: Tensor, v: Tensor, q_ends: Tensor | None, k_ends: Ten
         raise InputError(f"q has {q.shape[2]} heads, which is not a multiple of the {k.shape[2]} heads of k and v")
     if q.shape[3] != k.shape[3] or q.shape[3] == 0:
         raise InputError(f"q and k must have one head size above 0, not {q.shape[3]} and {k.shape[3]}")
-    if len(rest) > 1:
-        _validate_results(q, v, *rest[1:])
+    if options.window is not None and options.window < 1:
+        raise InputError(f"window must be a whole number above 0, or None, not {options.window}")
+    if key_mask is not None and key_mask.dtype != torch.bool:
+        raise InputError(f"key_padding_mask must hold bools or integers, 1 for a real key, not {key_mask.dtype}")
+    if key_mask is not None and key_mask.shape != k.shape[:2]:
+        raise InputError(f"key_padding_mask must be (batch, keys), {tuple(k.shape[:2])}, not {tuple(key_mask.shape)}")
+    if results:
+        _validate_results(q, v, *results)
     if q_ends is None and k_ends is None:
         return
     if q_ends is None or k_ends is None:

@@ -21,6 +21,9 @@ PRESETS: dict[str, list[Sweep]] = {
         {**_BOTH, **_LLAMA_3_8B, "seq_len": [2048], "transpose": ["none", "0-1", "1-2", "2-3"]},
         {**_BOTH, **_LLAMA_3_8B, "seq_len": [512], "kv_len": [4096]},
         {**_BOTH, **_LLAMA_3_8B, "seq_len": [8192], "batch": [11], "packed": [True]},
+        {**_BOTH, **_LLAMA_3_8B, "seq_len": [8192], "window": [1024, 4096]},
+        {**_BOTH, **_LLAMA_3_8B, "seq_len": [2048], "batch": [4], "padded": [True], "window": [0, 1024]},
+        {**_LLAMA_3_8B, "seq_len": [1], "kv_len": [16384], "batch": [16], "padded": [True], "window": [0, 4096]},
         {**_LLAMA_3_8B, "dtype": ["bf16", "fp16"], "seq_len": [1], "kv_len": [1024, 4096, 16384], "batch": [1, 16]},
         {**_BOTH, "seq_len": [2048], "heads": [16], "head_dim": [192], "value_dim": [128], "causal": [True]},
         {

@@ -28,11 +28,26 @@ AXES = (
     Axis("value_dim", 0, help="the head size of v; head_dim unless given"),
     Axis("causal", False, "option"),
     Axis("packed", False, "option", help="sequences of uneven lengths, divided by cu_seqlens"),
+    Axis("window", 0, "option", help="the sliding window; 0 for none"),
+    Axis("padded", False, "option", help="key_padding_mask is given"),
     Axis("lse_grad", False, "option", help="the backward pass is also given a gradient for lse"),
     Axis("transpose", "none", "layout", ("none", *_UNUSUAL), "how the (batch, seq, heads, dim) inputs are stored"),
     Axis("kv_transpose", "same", "layout", ("same", "none", *_UNUSUAL), "how k and v are stored, if not as q is"),
     Axis("grad_layout", "dense", "layout", ("dense", *_UNUSUAL), "how the incoming gradient is stored"),
 )
+ADDED_AXES = ("window", "padded")
+
+
+def window(p: Problem) -> int:
+    return int(p.axes.get("window", 0))
+
+
+def is_padded(p: Problem) -> bool:
+    return bool(p.axes.get("padded"))
+
+
+def is_masked(p: Problem) -> bool:
+    return bool(window(p)) or is_padded(p)
 
 
 def _shapes(p: Params | Problem) -> tuple[tuple[int, int, int, int], ...]:
@@ -58,6 +73,7 @@ def _collapse(p: dict[str, Any], q: str, kv: str, grad: str) -> dict[str, Any]:
     p["kv_transpose"] = "same" if kv == simplest_layout(_shapes(p)[1], q, ORDERS) else kv
     p["grad_layout"] = grad if backward and grad != "none" else "dense"
     p["lse_grad"] &= backward
+    p["window"] = Options(p["causal"], None, p["window"]).binding_window(p["seq_len"], p["kv_len"])
     p["causal"] &= p["seq_len"] > 1  # one query sees every key
     return p
 
@@ -66,12 +82,16 @@ def normalize(p: dict[str, Any]) -> dict[str, Any]:
     p |= {axis: p[axis] or p[leader] for axis, leader in _FOLLOWS.items()}
     if p["heads"] % p["kv_heads"]:
         raise InputError(f"heads must be a multiple of kv_heads, but they are {p['heads']} and {p['kv_heads']}")
+    if p["window"] < 0:
+        raise InputError(f"window must be above 0, or 0 for none, not {p['window']}")
     q, k, _, out = _shapes(p)
     return _collapse(p, *(simplest_layout(*each, ORDERS) for each in zip((q, k, out), _layouts(p), strict=True)))
 
 
-def describe(q: Any, k: Any, v: Any, q_ends: Any, k_ends: Any, options: Options, *results: Any) -> Params:
-    arguments.validate(q, k, v, q_ends, k_ends, options, *results)
+def describe(
+    q: Any, k: Any, v: Any, q_ends: Any, k_ends: Any, key_mask: Any, options: Options, *results: Any
+) -> Params:
+    arguments.validate(q, k, v, q_ends, k_ends, key_mask, options, *results)
     sizes = zip(
         ("batch", "seq_len", "kv_len", "heads", "kv_heads", "head_dim", "value_dim"), Sizes.of(q, v), strict=True
     )
@@ -81,6 +101,8 @@ def describe(q: Any, k: Any, v: Any, q_ends: Any, k_ends: Any, options: Options,
         **dict(sizes),
         "causal": options.causal,
         "packed": q_ends is not None,
+        "window": options.window or 0,
+        "padded": key_mask is not None,
         "lse_grad": bool(results) and results[3] is not None,
     }
     if q_ends is not None:
@@ -98,6 +120,21 @@ def _ends(tokens: int, sequences: int) -> list[int]:
     return [i * least + (tokens - least * sequences) * share // max(shares[-1], 1) for i, share in enumerate(shares)]
 
 
+def _sequences(p: Problem) -> list[tuple[int, int, int]]:
+    """Each one's queries, keys and real keys. The padding is on the left: a quarter, none, half, an eighth and so on."""
+    lengths = [(p["seq_len"], p["kv_len"])] * p["batch"]
+    if p["packed"]:
+        q, k = _ends(p["seq_len"], p["batch"]), _ends(p["kv_len"], p["batch"])
+        lengths = [(q[i + 1] - q[i], k[i + 1] - k[i]) for i in range(p["batch"])]
+    eighths = (2, 0, 4, 1) if is_padded(p) else (0, 0, 0, 0)
+    return [(queries, keys, keys - keys * eighths[i % 4] // 8) for i, (queries, keys) in enumerate(lengths)]
+
+
+def _key_mask(p: Problem, device: torch.device) -> torch.Tensor:
+    rows = [torch.arange(keys) >= keys - real for _, keys, real in _sequences(p)]
+    return torch.cat(rows).view(_shapes(p)[1][:2]).to(device)
+
+
 def make_inputs(p: Problem, device: torch.device) -> tuple[Any, ...]:
     dtype, shapes, (q_layout, kv_layout, grad_layout) = DTYPES[p.dtype], _shapes(p), _layouts(p)
     q, k, v = (
@@ -108,7 +145,8 @@ def make_inputs(p: Problem, device: torch.device) -> tuple[Any, ...]:
         torch.tensor(_ends(p[axis], p["batch"]), dtype=torch.int32, device=device) if p["packed"] else None
         for axis in ("seq_len", "kv_len")
     )
-    args = q, k, v, q_ends, k_ends, Options(p["causal"])
+    key_mask = _key_mask(p, device) if is_padded(p) else None
+    args = q, k, v, q_ends, k_ends, key_mask, Options(p["causal"], None, window(p) or None)
     if p.pass_ == "forward":
         return args
     if device.type == "meta":
@@ -120,23 +158,33 @@ def make_inputs(p: Problem, device: torch.device) -> tuple[Any, ...]:
 
 
 def moved_bytes(p: Problem) -> int:
-    """Each tensor once. The backward pass also moves a gradient for each."""
-    elements = sum(batch * seq * heads * dim for batch, seq, heads, dim in _shapes(p))
-    lse = 4 * _shapes(p)[0][0] * p["seq_len"] * p["heads"]
-    return elements * DTYPES[p.dtype].itemsize * (1 + (p.pass_ == "backward")) + lse * (1 + p["lse_grad"])
+    """Each tensor once, without the keys that no query sees. The backward pass also moves a gradient for each."""
+    elements = sum(batch * seq * heads * dim for batch, seq, heads, dim in _shapes(p)) * (1 + (p.pass_ == "backward"))
+    batch = _shapes(p)[0][0]
+    if is_masked(p):
+        unseen = sum(keys - min(real, queries + (window(p) or keys) - 1) for queries, keys, real in _sequences(p))
+        elements -= unseen * p["kv_heads"] * (p["head_dim"] + p["value_dim"])
+    lse, mask = 4 * batch * p["seq_len"] * p["heads"], is_padded(p) * batch * p["kv_len"]
+    return elements * DTYPES[p.dtype].itemsize + lse * (1 + p["lse_grad"]) + mask
 
 
-def _visible_scores(queries: int, keys: int, causal: bool) -> int:
-    seeing = min(queries, keys)
-    return seeing * keys - seeing * (seeing - 1) // 2 if causal else queries * keys
+def _scores_within(queries: int, keys: int, ahead: int) -> int:
+    """The pairs whose key is fewer than `ahead` positions after the query."""
+
+    def up_to(end: int) -> int:  # the sum of each number below `end`, clamped to 0 and `keys`
+        rising = min(max(end, 0), keys)
+        return rising * (rising - 1) // 2 + max(end - keys, 0) * keys
+
+    return up_to(keys + ahead) - up_to(keys - queries + ahead)
+
+
+def _visible_scores(queries: int, keys: int, causal: bool, window: int) -> int:
+    window = window or queries + keys
+    return _scores_within(queries, keys, 1 if causal else window) - _scores_within(queries, keys, 1 - window)
 
 
 def flops(p: Problem) -> int:
-    """The matrix products on the scores that the mask leaves: two forward, and five backward."""
-    if p["packed"]:
-        q, k = _ends(p["seq_len"], p["batch"]), _ends(p["kv_len"], p["batch"])
-        scores = sum(_visible_scores(q[i + 1] - q[i], k[i + 1] - k[i], p["causal"]) for i in range(p["batch"]))
-    else:
-        scores = p["batch"] * _visible_scores(p["seq_len"], p["kv_len"], p["causal"])
+    """The matrix products on the scores that the masks leave: two forward, and five backward."""
+    scores = sum(_visible_scores(queries, real, p["causal"], window(p)) for queries, _, real in _sequences(p))
     by_dim, by_value = (3, 2) if p.pass_ == "backward" else (1, 1)
     return 2 * scores * p["heads"] * (by_dim * p["head_dim"] + by_value * p["value_dim"])

@@ -13,6 +13,7 @@ from itertools import pairwise
 import torch
 
 from fusetune_kernels.ops.attention.arguments import Options, Sizes, wide_dtype
+from fusetune_kernels.ops.attention.visibility import blind_queries, key_ranges, without
 from fusetune_kernels.runtime.tensors import is_readable
 
 Tensor = torch.Tensor
@@ -39,19 +40,17 @@ def _per_row(t: Tensor, g: Sizes) -> Tensor:
     return _fold(t.transpose(1, 2).unsqueeze(3), g)
 
 
-def _visible(g: Sizes, q_ends: Tensor | None, k_ends: Tensor | None, causal: bool) -> tuple[Tensor, Tensor]:
-    """For each packed query, its first key and the key after its last."""
-    assert q_ends is not None and k_ends is not None
-    token = torch.arange(g.queries, device=q_ends.device)
-    q_ends, k_ends, last = q_ends.long().contiguous(), k_ends.long(), q_ends.shape[0] - 1
-    after = torch.searchsorted(q_ends, token, right=True)  # padding gets last + 1, and so no keys
-    first, after = k_ends[(after - 1).clamp(min=0)], after.clamp(max=last)
-    end = k_ends[after]
-    return first, torch.minimum(end, end - q_ends[after] + token + 1) if causal else end
+def _unpadded(
+    q: Tensor, k: Tensor, v: Tensor, q_ends: Tensor | None, k_ends: Tensor | None, key_mask: Tensor, options: Options
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The inputs with zeros for padded keys and for queries that see no key, and those keys for each folded head."""
+    g, padding = Sizes.of(q, v), ~key_mask
+    blind = blind_queries(*key_ranges(g, q_ends, k_ends, options, q.device), key_mask)
+    return without(q, blind), without(k, padding), without(v, padding), padding.repeat_interleave(g.kv_heads, 0)
 
 
 def _blocks(
-    g: Sizes, q_ends: Tensor | None, k_ends: Tensor | None, causal: bool, device: torch.device
+    g: Sizes, q_ends: Tensor | None, k_ends: Tensor | None, options: Options, device: torch.device
 ) -> Iterator[tuple[slice, slice, Tensor | None, list[slice]]]:
     """Each block's rows and keys, which of those scores are hidden, and the heads to take at a time.
 
@@ -59,20 +58,23 @@ def _blocks(
     """
     rows, scores = _CPU_BLOCK if device.type == "cpu" else _GPU_BLOCK
     step = max(rows // g.group, 1)
-    visible = None if q_ends is None else _visible(g, q_ends, k_ends, causal)
+    window, shift = options.binding_window(g.queries, g.keys), g.keys - g.queries
+    visible = key_ranges(g, q_ends, k_ends, options, device) if q_ends is not None or window else None
     readable = is_readable(q_ends, k_ends)
     edges = [0, *q_ends.tolist(), g.queries] if q_ends is not None and readable else [0, g.queries]
     for start, stop in ((at, min(at + step, to)) for since, to in pairwise(edges) for at in range(since, to, step)):
         low, high, hidden = 0, g.keys, None
         if visible is not None:
             first, end = (each[start:stop, None] for each in visible)
-            if readable:
-                low = int(first.min())
+            if q_ends is None:
+                low = max(start + shift + 1 - window, 0)
+                high = max(min(stop + shift + (0 if options.causal else window - 1), g.keys), low)
+            elif readable:
+                low = min(int(first.min()), g.keys)
                 high = max(int(end.max()), low)
             key = torch.arange(low, high, device=device)
             hidden = (key < first) | (key >= end)
-        elif causal and g.queries > 1:
-            shift = g.keys - g.queries
+        elif options.causal and g.queries > 1:
             high = max(stop + shift, 1)
             hidden = torch.arange(high, device=device) > torch.arange(start, stop, device=device)[:, None] + shift
         if hidden is not None and g.group > 1:
@@ -90,8 +92,10 @@ def _block(heads: slice, rows: slice, t: Tensor) -> Tensor:
     return t
 
 
-def _scores(q: Tensor, k: Tensor, scale: float, hidden: Tensor | None) -> Tensor:
+def _scores(q: Tensor, k: Tensor, scale: float, hidden: Tensor | None, padding: Tensor | None) -> Tensor:
     scores = (q @ k.mT).mul_(scale)
+    if padding is not None:
+        scores.masked_fill_(padding.unsqueeze(1), -math.inf)
     return scores if hidden is None else scores.masked_fill_(hidden, -math.inf)
 
 
@@ -111,18 +115,28 @@ def _exactly(device: torch.device) -> contextlib.AbstractContextManager[object]:
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, q_ends: Tensor | None, k_ends: Tensor | None, options: Options
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_ends: Tensor | None,
+    k_ends: Tensor | None,
+    key_mask: Tensor | None,
+    options: Options,
 ) -> tuple[Tensor, Tensor]:
     """A query that sees no key gives zeros, and an `lse` of -inf."""
     g = Sizes.of(q, v)
     if 0 in (*g.lse_shape, g.keys):
         nothing = q[:0].sum() + k[:0].sum() + v[:0].sum()  # zero, and part of the graph
         return q.new_zeros(g.out_shape) + nothing, q.new_full(g.lse_shape, -math.inf, dtype=wide_dtype(q.dtype))
+    padding = None
+    if key_mask is not None:
+        q, k, v, padding = _unpadded(q, k, v, q_ends, k_ends, key_mask, options)
     queries, keys, values, outs, lses = _fold(q, g), _fold(k, g), _fold(v, g), [], []
     mixed = q_ends is not None and not is_readable(q_ends, k_ends)  # a block may hold several sequences
 
     def attend(heads: slice, rows: slice, seen: slice, hidden: Tensor | None) -> tuple[Tensor, Tensor]:
-        scores = _scores(queries[heads, rows], keys[heads, seen], options.factor(g.dim), hidden)
+        padded = None if padding is None else padding[heads, seen]
+        scores = _scores(queries[heads, rows], keys[heads, seen], options.factor(g.dim), hidden, padded)
         if seen.start == seen.stop:
             return scores @ values[heads, seen], scores.sum(-1, keepdim=True) - math.inf
         top = scores.detach().amax(-1, keepdim=True)
@@ -132,7 +146,7 @@ def forward(
         return _product(weights, values[heads, seen], hidden if mixed else None) / total, top + total.log()
 
     with _exactly(q.device):
-        for rows, seen, hidden, chunks in _blocks(g, q_ends, k_ends, options.causal, q.device):
+        for rows, seen, hidden, chunks in _blocks(g, q_ends, k_ends, options, q.device):
             parts = [attend(heads, rows, seen, hidden) for heads in chunks]
             outs.append(torch.cat([part[0] for part in parts]))
             lses.append(torch.cat([part[1] for part in parts]))
@@ -147,6 +161,7 @@ def backward(
     v: Tensor,
     q_ends: Tensor | None,
     k_ends: Tensor | None,
+    key_mask: Tensor | None,
     options: Options,
     out: Tensor,
     lse: Tensor,
@@ -156,6 +171,9 @@ def backward(
     g = Sizes.of(q, v)
     if 0 in (*g.lse_shape, g.keys):
         return q.new_zeros(q.shape), k.new_zeros(k.shape), v.new_zeros(v.shape)
+    padding = None
+    if key_mask is not None:
+        q, k, v, padding = _unpadded(q, k, v, q_ends, k_ends, key_mask, options)
     queries, keys, values, grads, lse = _fold(q, g), _fold(k, g), _fold(v, g), _fold(dout, g), _per_row(lse, g)
     delta = (grads * _fold(out, g)).sum(-1, keepdim=True) - (0 if dlse is None else _per_row(dlse, g))
     empty, scale = lse == -math.inf, options.factor(g.dim)
@@ -163,15 +181,18 @@ def backward(
     dq, dk, dv = (delta.new_zeros(each.shape) for each in (queries, keys, values))
     mixed = q_ends is not None and not is_readable(q_ends, k_ends)
     with _exactly(q.device):
-        for rows, seen, hidden, chunks in _blocks(g, q_ends, k_ends, options.causal, q.device):
+        for rows, seen, hidden, chunks in _blocks(g, q_ends, k_ends, options, q.device):
             by_row, by_key = (hidden, hidden.T) if mixed and hidden is not None else (None, None)
             for heads in chunks:
                 here, there = partial(_block, heads, rows), partial(_block, heads, seen)
-                weights = (_scores(here(queries), there(keys), scale, hidden) - here(lse)).exp_()
+                padded = None if padding is None else there(padding)
+                weights = (_scores(here(queries), there(keys), scale, hidden, padded) - here(lse)).exp_()
                 slopes = weights * (here(grads) @ there(values).mT - here(delta))
                 here(dq).copy_(_product(slopes, there(keys), by_row))
                 there(dk).add_(_product(slopes.mT, here(queries), by_key))
                 there(dv).add_(_product(weights.mT, here(grads), by_key))
+    if padding is not None:
+        dk, dv = (each.masked_fill(padding.unsqueeze(2), 0) for each in (dk, dv))
     return (
         _unfold(dq * scale, g, q.shape, q.dtype),
         _unfold(dk * scale, g, k.shape, k.dtype),

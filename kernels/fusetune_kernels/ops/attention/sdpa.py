@@ -2,8 +2,10 @@
 
 import torch
 
-from fusetune_core.types import Device, Problem
+from fusetune_core.space import Space
+from fusetune_core.types import Device, Params, Problem
 from fusetune_kernels._torch_compat import cudnn_sdp_enabled, efficient_sdp_enabled, flash_sdp_enabled, math_sdp_enabled
+from fusetune_kernels.ops.attention.problems import is_masked
 
 _MAX_GRID = 65535  # sequences or heads: CUDA's limit on the second and third axes of a grid
 
@@ -25,6 +27,15 @@ def default_backend(p: Problem, device: Device) -> str:
     return next(iter(backends(p, device)), "math")
 
 
+def space(p: Problem, device: Device) -> Space:
+    """`masked` keeps a backend that won without a mask from being looked up for a call with one: it skips no tile."""
+    return Space({"backend": backends(p, device)} | ({"masked": (True,)} if is_masked(p) else {}))
+
+
+def default(p: Problem, device: Device) -> Params:
+    return {"backend": default_backend(p, device)} | ({"masked": True} if is_masked(p) else {})
+
+
 def _fused(p: Problem, device: Device) -> tuple[str, ...]:
     dim, value_dim, half = p["head_dim"], p["value_dim"], p.dtype in ("bf16", "fp16")
     if p["lse_grad"] or not all(size for _, size in p.sizes) or not (half or p.dtype == "fp32"):
@@ -37,6 +48,8 @@ def _fused(p: Problem, device: Device) -> tuple[str, ...]:
     ampere = device.arch.startswith("sm_") and int(device.arch[3:]) >= 80
     modern = ampere or device.arch.startswith("gfx")
     flash = modern and half and dim == value_dim <= 256
+    if is_masked(p):  # only this backend takes any mask, with rows that see nothing
+        return ("efficient",) if not p["packed"] and (modern or p.dtype != "bf16") else ()
     if p["packed"]:
         return ("flash",) if flash and ampere else ()
     shifted = p["causal"] and 1 < p["seq_len"] < p["kv_len"]

@@ -4,7 +4,7 @@ from fusetune_core.gpus import power_of_two, shared_limit, warp_size
 from fusetune_core.space import Space
 from fusetune_core.types import Device, Params, Problem
 from fusetune_kernels.backends.pages import huge_page_choices, thread_choices
-from fusetune_kernels.ops.attention.problems import kv_layout
+from fusetune_kernels.ops.attention.problems import is_padded, kv_layout, window
 from fusetune_kernels.runtime.devices import DTYPES, FUSED_DTYPES
 
 MAX_HEAD_DIM = 1024  # wider heads go to PyTorch
@@ -21,6 +21,12 @@ def _group(p: Problem) -> int:
 def _length(p: Problem, axis: str) -> int:
     """Of one sequence; the mean, when they are packed."""
     return -(-p[axis] // p["batch"]) if p["packed"] else p[axis]
+
+
+def _seen(p: Problem) -> int:
+    """The most keys that one query sees."""
+    keys = _length(p, "kv_len")
+    return min(keys, window(p) * (1 if p["causal"] or p["seq_len"] == 1 else 2) or keys)
 
 
 def _rows(p: Problem) -> int:
@@ -87,7 +93,7 @@ def _even_splits(choices: tuple[int, ...], items: int, threads: int) -> int:
 def numba_default(p: Problem, device: Device) -> Params:
     """Blocks of k and v that fill at most a third of a 512 KiB cache, and several tiles for each thread."""
     choices, channels = _cpu_choices(p, device), p["head_dim"] + p["value_dim"]
-    work = _units(p) * max(_rows(p), 4) * _length(p, "kv_len") * channels
+    work = _units(p) * max(_rows(p), 4) * _seen(p) * channels
     threads = _at_most(choices["threads"], work >> 18)
     if _decodes(p):
         heads = 1 if kv_layout(p) == "1-2" else choices["heads"][-1]
@@ -151,7 +157,7 @@ def _gpu_choices(p: Problem, device: Device) -> dict[str, tuple[int, ...]]:
         "tile": (16, 32, 64, 128) if backward else _covering((16, 32, 64, 128, 256), max(_rows(p), 64)),
         "step": (16, 32, 64, 128),
         "channels": _covering((64, 128, 256), widest)[-1 if widest <= 128 and p.dtype != "fp32" else 0 :],
-        "peel": (False, True),
+        "peel": (True,) if is_padded(p) and not backward else (False, True),
         "warps": (2, 4, 8),
         "stages": (1, 2) if amd else (1, 2, 3, 4),
         "copy": (False, True) if scattered else (False,),
@@ -221,5 +227,5 @@ def triton_default(p: Problem, device: Device) -> Params:
             c[name] = c[name] - 1 if name == "stages" else c[name] // 2
     programs = _units(p) * -(-(_length(p, "kv_len") if backward else _rows(p)) // c["tile"])
     wanted = 1 if programs >= device.units else 2 * device.units / programs
-    c["peel"] = family != "hopper" or c["tile"] < 64 or summed > 128
-    return c | {"splits": _at_most(choices["splits"], wanted if backward else min(wanted, _length(p, "kv_len") / 256))}
+    c["peel"] = family != "hopper" or c["tile"] < 64 or summed > 128 or False not in choices["peel"]
+    return c | {"splits": _at_most(choices["splits"], wanted if backward else min(wanted, _seen(p) / 256))}

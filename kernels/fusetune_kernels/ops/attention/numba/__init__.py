@@ -34,7 +34,7 @@ def _dense(t: Tensor) -> Tensor:
 
 
 def prepare(problem: Problem, params: Params, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Launch:
-    g, (q_ends, _, options, *results) = Sizes.of(q, v), rest
+    g, (q_ends, _, key_mask, options, *results) = Sizes.of(q, v), rest
     decoding = "heads" in params
     gather = (decoding or params["copy"]) and (k.stride(3) != 1 or v.stride(3) != 1)
     fields = {
@@ -43,6 +43,7 @@ def prepare(problem: Problem, params: Params, q: Tensor, k: Tensor, v: Tensor, *
         "kind": KINDS[problem.dtype],
         "group": g.group,
         "causal": options.causal,
+        "window": options.binding_window(g.queries, g.keys),
         "scale": options.factor(g.dim),
         "sequences": 0 if q_ends is None else q_ends.shape[0] - 1,
         "block": params["keys"],
@@ -54,15 +55,15 @@ def prepare(problem: Problem, params: Params, q: Tensor, k: Tensor, v: Tensor, *
     else:
         run, floats = _decode(g, problem.dtype, params, fields) if decoding else _tiled(g, params, fields)
         launch = _forward(g, q.dtype, params, run, floats)
-    if not gather and q_ends is None:
+    if not gather and q_ends is None and (key_mask is None or key_mask.is_contiguous()):
         return launch
 
-    def converted(q: Tensor, k: Tensor, v: Tensor, q_ends: Any, k_ends: Any, *rest: Any) -> Any:
+    def converted(q: Tensor, k: Tensor, v: Tensor, q_ends: Any, k_ends: Any, key_mask: Any, *rest: Any) -> Any:
         if gather:
             k, v = k.contiguous(), v.contiguous()
         if q_ends is not None:
             q_ends, k_ends = q_ends.long().contiguous(), k_ends.long().contiguous()
-        return launch(q, k, v, q_ends, k_ends, *rest)
+        return launch(q, k, v, q_ends, k_ends, None if key_mask is None else key_mask.contiguous(), *rest)
 
     return converted
 
@@ -86,10 +87,13 @@ def _forward(g: Sizes, dtype: torch.dtype, params: Params, run: Callable[..., No
     new_out, new_lse = _empty(g.out_shape, dtype, params), _empty(g.lse_shape, torch.float32, params)
     new_space = _workspace(floats, params)
 
-    def launch(q: Tensor, k: Tensor, v: Tensor, q_ends: Any, k_ends: Any, options: Options) -> tuple[Tensor, Tensor]:
+    def launch(
+        q: Tensor, k: Tensor, v: Tensor, q_ends: Any, k_ends: Any, key_mask: Any, options: Options
+    ) -> tuple[Tensor, Tensor]:
         out, lse, space = new_out(), new_lse(), new_space()
         ends = (0, 0) if q_ends is None else (q_ends.data_ptr(), k_ends.data_ptr())
-        run(0, q.data_ptr(), k.data_ptr(), v.data_ptr(), *ends, out.data_ptr(), lse.data_ptr(), space.data_ptr())
+        mask = 0 if key_mask is None else key_mask.data_ptr()
+        run(0, q.data_ptr(), k.data_ptr(), v.data_ptr(), *ends, mask, out.data_ptr(), lse.data_ptr(), space.data_ptr())
         return out, lse
 
     return launch
@@ -111,11 +115,14 @@ def _backward(g: Sizes, dtype: torch.dtype, params: Params, fields: dict[str, An
         _workspace(params["threads"] * space, params),
     )
 
-    def launch(q: Tensor, k: Tensor, v: Tensor, q_ends: Any, k_ends: Any, options: Options, *results: Any) -> Any:
+    def launch(
+        q: Tensor, k: Tensor, v: Tensor, q_ends: Any, k_ends: Any, key_mask: Any, options: Options, *results: Any
+    ) -> Any:
         out, lse, dout, dlse = results
         dq, dk, dv, space = (make() for make in makers)
         given = out.contiguous(), lse.contiguous(), dout, None if dlse is None else dlse.contiguous()
-        run(0, *(0 if t is None else t.data_ptr() for t in (q, k, v, q_ends, k_ends, *given, dq, dk, dv, space)))
+        tensors = q, k, v, q_ends, k_ends, key_mask, *given, dq, dk, dv, space
+        run(0, *(0 if t is None else t.data_ptr() for t in tensors))
         return (dq, dk, dv) if splits == 1 else (dq, dk.sum(0).to(dtype), dv.sum(0).to(dtype))
 
     return launch

@@ -11,6 +11,16 @@ from typing import Any
 from fusetune_kernels.backends.numba.pointers import pointer
 from fusetune_kernels.backends.numba.simd import fma, load, store, total, zeros
 from fusetune_kernels.backends.numba.threads import Frame, Task, next_item, outline, tally
+from fusetune_kernels.ops.attention.numba.masks import (
+    bound_rows,
+    count_real,
+    hide,
+    is_real,
+    locate,
+    mask_of,
+    panel_keys,
+    stage_keys,
+)
 from fusetune_kernels.ops.attention.numba.tiles import (
     LANES,
     SHAPE_FIELDS,
@@ -18,13 +28,10 @@ from fusetune_kernels.ops.attention.numba.tiles import (
     aligned,
     exp,
     fill,
-    hide,
-    locate,
     multiply,
     paired,
     read_rows,
     scale_panel,
-    stage_keys,
     transpose,
     write_row,
 )
@@ -33,7 +40,7 @@ _STRIP = 24  # keys whose weights stay in the first-level cache while their grad
 _SPARE_KEYS = 4  # see `paired`
 
 _FRAME = Frame(
-    each_call="slots q k v q_ends k_ends out lse dout dlse dq dk dv space",
+    each_call="slots q k v q_ends k_ends key_mask out lse dout dlse dq dk dv space",
     fixed=f"{SHAPE_FIELDS} dout_batch dout_seq dout_head dout_dim dim_row value_row tile block splits sums_kind "
     "tile_space thread_space",
 )
@@ -41,7 +48,7 @@ _FRAME = Frame(
 
 def tile_space(dim_row: int, value_row: int, tile: int, block: int) -> int:
     """The floats that `_tile` lays out."""
-    return (2 * tile + block) * (dim_row + value_row) + tile * dim_row + 3 * tile + 2 * block * (tile | LANES)
+    return (2 * tile + block) * (dim_row + value_row) + tile * dim_row + 4 * tile + 2 * block * (tile | LANES)
 
 
 def sums_space(dim_row: int, value_row: int, keys: int) -> int:
@@ -60,31 +67,35 @@ def _dot(a: Any, b: Any, count: int) -> float:
 
 
 @outline
-def _weigh(weights: Any, slopes: Any, row: int, count: int, computed: int, lses: Any, deltas: Any) -> None:
-    """Turns a panel's scores into weights, and the weights' gradients into the scores'. Later keys get zeros."""
+def _weigh(weights: Any, slopes: Any, row: int, count: int, lses: Any, deltas: Any) -> None:
+    """Turns a panel's scores into weights, and the weights' gradients into the scores'."""
     lse, delta = load(lses, zeros(16)), load(deltas, zeros(16))
     for j in range(count):
         weight = exp(load(weights + j * row, lse) - lse)
         store(weights + j * row, weight)
         store(slopes + j * row, weight * (load(slopes + j * row, lse) - delta))
-    for j in range(count, computed):
+
+
+@outline
+def _clear(weights: Any, slopes: Any, row: int, start: int, end: int) -> None:
+    for j in range(start, end):
         store(weights + j * row, zeros(16))
         store(slopes + j * row, zeros(16))
 
 
 @outline
 def _tile(f: Any, space: Any, dk: Any, dv: Any, sequence: int, kv_head: int, first: int) -> None:
-    """Writes dq for the rows from `first`, and adds their share to the sums `dk` and `dv`."""
-    entry, q_first, queries, k_first, keys, reach = locate(f, sequence)
+    """Writes dq for the rows from `first`, and adds their share to the sums `dk` and `dv` of the real keys."""
+    entry, q_first, queries, k_first, _ = locate(f, sequence)
     group, dim_row, value_row, tile_row = f.group, f.dim_row, f.value_row, f.tile | LANES
-    rows, token0 = min(f.tile, queries * group - first), first // group
+    rows = min(f.tile, queries * group - first)
     q_rows, q_panels, dq_panels = space, space + f.tile * dim_row, space + 2 * f.tile * dim_row
     dout_rows = dq_panels + f.tile * dim_row
     dout_panels = dout_rows + f.tile * value_row
     k_block = dout_panels + f.tile * value_row
     v_block = k_block + f.block * dim_row
     lses = v_block + f.block * value_row
-    deltas, tokens, weights = lses + f.tile, lses + 2 * f.tile, lses + 3 * f.tile
+    deltas, starts, ends, weights = lses + f.tile, lses + 2 * f.tile, lses + 3 * f.tile, lses + 4 * f.tile
     slopes = weights + f.block * tile_row
 
     for i in range((rows + LANES - 1) & -LANES):
@@ -98,35 +109,46 @@ def _tile(f: Any, space: Any, dk: Any, dv: Any, sequence: int, kv_head: int, fir
         read_rows(v_block, 0, f.kind, f.out, at, f.heads * f.value_dim, 1, 1, f.value_dim, 1.0)
         at = (entry * f.heads + head) * f.queries + token
         delta = _dot(dout_rows + i * value_row, v_block, f.value_dim) - (pointer(f.dlse, "fp32")[at] if f.dlse else 0)
-        lses[i], deltas[i], tokens[i] = pointer(f.lse, "fp32")[at], delta, row // group - token0
+        lses[i], deltas[i] = pointer(f.lse, "fp32")[at], delta
         if lses[i] == -math.inf:
             lses[i], deltas[i] = 0.0, 0.0
+            fill(q_rows + i * dim_row, dim_row, 0.0)  # it sees no key, and may be padding that holds anything
     for panel in range(0, rows, LANES):
         transpose(q_panels + panel * dim_row, LANES, q_rows + panel * dim_row, dim_row, LANES, f.dim)
         transpose(dout_panels + panel * value_row, LANES, dout_rows + panel * value_row, value_row, LANES, f.value_dim)
         fill(dq_panels + panel * dim_row, LANES * f.dim, 0.0)
 
-    seen = min(keys, (first + rows - 1) // group + reach)
+    key, reach = bound_rows(f, starts, ends, sequence, first, rows)
+    passed = count_real(mask_of(f, entry, k_first), 0, key)
+    key, seen, skipped, begun = k_first + key, int(ends[rows - 1]) + reach, 0, 0
     for start in range(0, seen, f.block):
-        staged, ahead = min(f.block, seen - start), token0 + reach - start
-        stage_keys(f, k_block, v_block, entry, kv_head, k_first + start, staged)
+        staged = min(f.block, seen - start)
+        key = stage_keys(f, k_block, v_block, entry, kv_head, key, staged)
         for panel in range(0, rows, LANES):
-            count, w, s = min(staged, int(tokens[panel + LANES - 1]) + ahead), weights + panel, slopes + panel
+            low, high = panel_keys(starts + panel, ends + panel, start, reach, staged)
+            if high <= 0 or low >= staged:
+                continue
+            count, w, s = high - low, weights + panel + low * tile_row, slopes + panel + low * tile_row
+            k, v = k_block + low * dim_row, v_block + low * value_row
+            multiply(w, tile_row, k, dim_row, q_panels + panel * dim_row, LANES, count, f.dim, 0)
+            multiply(s, tile_row, v, value_row, dout_panels + panel * value_row, LANES, count, f.value_dim, 0)
+            hide(w, tile_row, count, starts + panel, ends + panel, start + low, reach)
+            _weigh(w, s, tile_row, count, lses + panel, deltas + panel)
+            _clear(w, s, tile_row, -min(low, _STRIP), 0)  # a strip reads this far to either side
+            _clear(w, s, tile_row, count, min(f.block - low, count + _STRIP + _SPARE_KEYS))
             if count > 0:
-                multiply(w, tile_row, k_block, dim_row, q_panels + panel * dim_row, LANES, count, f.dim, 0)
-                multiply(s, tile_row, v_block, value_row, dout_panels + panel * value_row, LANES, count, f.value_dim, 0)
-                hide(w, tile_row, count, tokens + panel, ahead)
-                computed = min(f.block, count + _STRIP + _SPARE_KEYS)
-                _weigh(w, s, tile_row, count, computed, lses + panel, deltas + panel)
-                add_transposed(dq_panels + panel * dim_row, k_block, dim_row, s, tile_row, f.dim, count)
+                add_transposed(dq_panels + panel * dim_row, k, dim_row, s, tile_row, f.dim, count)
         for j in range(0, staged, _STRIP):
-            count = paired(min(_STRIP, staged - j))
-            skipped = max((start + j - reach + 1) * group - first, 0)  # rows that see none of these keys
-            w, s, depth = weights + j * tile_row + skipped, slopes + j * tile_row + skipped, rows - skipped
-            to, of = dv + (start + j) * value_row, dout_rows + skipped * value_row
+            count = min(_STRIP, staged - j)
+            while skipped < rows and int(ends[skipped]) + reach <= start + j:  # rows that see none of these keys
+                skipped += 1
+            while begun < rows and int(starts[begun]) < start + j + count:
+                begun += 1
+            w, s, depth = weights + j * tile_row + skipped, slopes + j * tile_row + skipped, begun - skipped
+            count, to, of = paired(count), dv + (passed + start + j) * value_row, dout_rows + skipped * value_row
             for i in range(0, f.value_dim, LANES):
                 multiply(to + i, value_row, w, tile_row, of + i, value_row, count, depth, 1)
-            to, of = dk + (start + j) * dim_row, q_rows + skipped * dim_row
+            to, of = dk + (passed + start + j) * dim_row, q_rows + skipped * dim_row
             for i in range(0, f.dim, LANES):
                 multiply(to + i, dim_row, s, tile_row, of + i, dim_row, count, depth, 1)
 
@@ -149,7 +171,7 @@ def task() -> Task:
             if item >= (f.sequences + 1 if f.q_ends else f.batch) * f.kv_heads * f.splits:
                 break
             split, kv_head, sequence = item % f.splits, item // f.splits % f.kv_heads, item // f.splits // f.kv_heads
-            entry, _, queries, k_first, keys, _ = locate(f, sequence)
+            entry, _, queries, k_first, keys = locate(f, sequence)
             dk = space + f.tile_space
             dv = dk + (keys + _SPARE_KEYS) * f.dim_row
             fill(dk, (keys + _SPARE_KEYS) * (f.dim_row + f.value_row), 0.0)
@@ -157,9 +179,14 @@ def task() -> Task:
                 turn = tile % (2 * f.splits)  # dealt back and forth, which evens out a causal mask
                 if min(turn, 2 * f.splits - 1 - turn) == split:
                     _tile(f, space, dk, dv, sequence, kv_head, tile * f.tile)
+            mask, real = mask_of(f, entry, k_first), 0
+            fill(space, max(f.dim_row, f.value_row), 0.0)  # the gradient of a padded key
             for j in range(keys):
                 at = ((split * f.batch + entry) * f.keys + k_first + j) * f.kv_heads + kv_head
-                write_row(f.sums_kind, f.dk, at * f.dim, dk + j * f.dim_row, f.dim)
-                write_row(f.sums_kind, f.dv, at * f.value_dim, dv + j * f.value_row, f.value_dim)
+                k_sums, v_sums = space, space
+                if is_real(mask, j):
+                    k_sums, v_sums, real = dk + real * f.dim_row, dv + real * f.value_row, real + 1
+                write_row(f.sums_kind, f.dk, at * f.dim, k_sums, f.dim)
+                write_row(f.sums_kind, f.dv, at * f.value_dim, v_sums, f.value_dim)
 
     return _FRAME.compile(work)

@@ -1,8 +1,10 @@
 """The forward pass for a few rows a head, as in decoding. Memory is the limit, so k and v are read once, in place.
 
 A thread takes some heads and one split of the keys. It goes through all its heads for each short block of keys, which
-follows memory when heads are stored inside positions. Each row of each split keeps a state of `state` floats:
-its running maximum (16 equal lanes), its running total (16 lanes to be summed), its output and its scaled query.
+follows memory when heads are stored inside positions. A block holds adjacent real keys, so padding is never read.
+
+Each row of each split keeps a state of `state` floats: its running maximum (16 equal lanes), its running total
+(16 lanes to be summed), its output and its scaled query.
 """
 
 import math
@@ -26,6 +28,7 @@ from fusetune_kernels.backends.numba.simd import (
     zeros,
 )
 from fusetune_kernels.backends.numba.threads import Frame, Task, inline, next_item, outline, tally
+from fusetune_kernels.ops.attention.numba.masks import band, is_real, mask_of, next_run
 from fusetune_kernels.ops.attention.numba.tiles import (
     LANES,
     LOWEST,
@@ -43,7 +46,7 @@ _SCORE_BYTES = 4 * (4 * _ROW + LANES)
 _TOTAL, _OUT = LANES, 2 * LANES
 
 _FRAME = Frame(
-    each_call="finished q k v q_ends k_ends out lse space",
+    each_call="finished q k v q_ends k_ends key_mask out lse space",
     fixed=f"{SHAPE_FIELDS} rows state block together splits",
 )
 
@@ -122,8 +125,10 @@ def _score_four(f: Any, scores: Any, q: Any, k: Any, count: int, v: Any) -> None
 
 
 @outline
-def _softmax(scores: Any, count: int, visible: int, state: Any, value_dim: int, spare: Any) -> None:
+def _softmax(scores: Any, count: int, since: int, visible: int, state: Any, value_dim: int, spare: Any) -> None:
     """Turns one row's scores into weights, and brings its state to the new maximum."""
+    for j in range(min(since, count)):
+        scores[j] = -math.inf
     for j in range(min(max(visible, 0), count), (count + LANES - 1) & -LANES):
         scores[j] = -math.inf
     old = load(state, zeros(16))
@@ -205,8 +210,8 @@ def _finish(f: Any, unit: int) -> None:
 
 
 @outline
-def _block(f: Any, scores: Any, state: Any, k: Any, v: Any, count: int, reach: int, next_k: Any) -> None:
-    """One block of keys for the rows of one head. Token t sees the keys before t + reach."""
+def _block(f: Any, scores: Any, state: Any, k: Any, v: Any, count: int, since: int, reach: int, next_k: Any) -> None:
+    """One block of keys for the rows of one head. Token t sees the keys from t + since, before t + reach."""
     at_once, spare = 4 if f.rows > 2 else 1, scores + 4 * _ROW
     for first in range(0, f.rows, at_once):
         own = state + first * f.state
@@ -215,9 +220,8 @@ def _block(f: Any, scores: Any, state: Any, k: Any, v: Any, count: int, reach: i
         else:
             _score_four(f, scores, own + _OUT + f.value_dim, k, count, v)
         for row in range(min(at_once, f.queries * f.group - first)):
-            _softmax(
-                scores + row * _ROW, count, (first + row) // f.group + reach, own + row * f.state, f.value_dim, spare
-            )
+            token = (first + row) // f.group
+            _softmax(scores + row * _ROW, count, token + since, token + reach, own + row * f.state, f.value_dim, spare)
         if at_once == 1:
             done = _mix_one(f, own + _OUT, scores, v, count, next_k, 0, zeros(64))
             _mix_one(f, own + _OUT, scores, v, count, next_k, done, zeros(16))
@@ -230,25 +234,31 @@ def task(dtype: str) -> Task:
     def work(f: Any) -> None:
         scores, chunks = pointer(scratch(_SCORE_BYTES), "fp32"), -(-f.kv_heads // f.together)
         items, size = f.batch * chunks * f.splits, f.rows * f.state
-        reach = f.keys - f.queries + 1 if f.causal else f.keys
+        since, reach = band(f, f.queries, f.keys)
         while True:
             item = next_item(f)
             if item >= items:
                 break
             split, entry, first = item % f.splits, item // f.splits // chunks, item // f.splits % chunks * f.together
-            heads, end = min(f.together, f.kv_heads - first), f.keys * (split + 1) // f.splits
+            heads, mask = min(f.together, f.kv_heads - first), mask_of(f, entry, 0)
+            low, high = next_run(mask, max(since, 0), f.keys, 0)[0], f.keys
+            while high > low and not is_real(mask, high - 1):  # so that the splits share what is left
+                high -= 1
+            start, end = low + (high - low) * split // f.splits, low + (high - low) * (split + 1) // f.splits
             state = aligned(f.space) + ((split * f.batch + entry) * f.kv_heads + first) * size
             for h in range(heads):
                 _begin(f, state + h * size, entry, first + h)
-            for start in range(f.keys * split // f.splits, end, f.block):
+            while True:
+                start, count = next_run(mask, start, end, f.block)
+                if count <= 0:
+                    break
                 k = pointer(f.k, dtype) + entry * f.k_batch + start * f.k_seq + first * f.k_head
                 v = pointer(f.v, dtype) + entry * f.v_batch + start * f.v_seq + first * f.v_head
                 for h in range(heads):
                     next_k = k + ((h + 1) * f.k_head if h + 1 < heads else f.block * f.k_seq)
-                    count = min(f.block, end - start)
-                    _block(
-                        f, scores, state + h * size, k + h * f.k_head, v + h * f.v_head, count, reach - start, next_k
-                    )
+                    own_k, own_v = k + h * f.k_head, v + h * f.v_head
+                    _block(f, scores, state + h * size, own_k, own_v, count, since - start, reach - start, next_k)
+                start += count
             if f.splits == 1:
                 for h in range(heads):
                     _finish(f, entry * f.kv_heads + first + h)

@@ -2,7 +2,7 @@
 
 A thread takes a tile of rows, each a token and one head of a group, and walks over blocks of their keys. Scores and
 outputs are held transposed, a row to a lane. So the softmax needs no sum across lanes, k and v are never transposed,
-and the causal mask skips work for every 16 rows.
+and the causal mask and the window skip work for every 16 rows.
 """
 
 import math
@@ -12,6 +12,7 @@ from typing import Any
 from fusetune_kernels.backends.numba.pointers import pointer
 from fusetune_kernels.backends.numba.simd import all_equal, load, store, where_less, zeros
 from fusetune_kernels.backends.numba.threads import Frame, Task, next_item, outline, tally
+from fusetune_kernels.ops.attention.numba.masks import bound_rows, hide, locate, panel_keys, stage_keys
 from fusetune_kernels.ops.attention.numba.tiles import (
     LANES,
     LOWEST,
@@ -20,25 +21,22 @@ from fusetune_kernels.ops.attention.numba.tiles import (
     aligned,
     exp,
     fill,
-    hide,
-    locate,
     multiply,
     read_rows,
     scale_panel,
-    stage_keys,
     transpose,
     write_row,
 )
 
 _FRAME = Frame(
-    each_call="slots q k v q_ends k_ends out lse space",
+    each_call="slots q k v q_ends k_ends key_mask out lse space",
     fixed=f"{SHAPE_FIELDS} dim_row value_row tile block tiles thread_space",
 )
 
 
 def thread_space(dim_row: int, value_row: int, tile: int, block: int) -> int:
     """The floats that one thread needs, as `_attend` lays them out."""
-    return (tile + block + LANES) * (dim_row + value_row) + 3 * tile + (block + 1) * LANES
+    return (tile + block + LANES) * (dim_row + value_row) + 4 * tile + (block + 1) * LANES
 
 
 @outline
@@ -64,7 +62,7 @@ def _softmax(scores: Any, count: int, top: Any, total: Any, out: Any, out_size: 
 
 @outline
 def _attend(f: Any, space: Any, sequence: int, kv_head: int, tile: int) -> None:
-    entry, q_first, queries, k_first, keys, reach = locate(f, sequence)
+    entry, q_first, queries, k_first, _ = locate(f, sequence)
     group, dim_row, value_row, first = f.group, f.dim_row, f.value_row, tile * f.tile
     rows = min(f.tile, queries * group - first)
     if rows <= 0:
@@ -75,8 +73,8 @@ def _attend(f: Any, space: Any, sequence: int, kv_head: int, tile: int) -> None:
     v_block = k_block + f.block * dim_row
     stage = v_block + f.block * value_row
     tops = stage + LANES * (dim_row + value_row)
-    totals, tokens, spare = tops + f.tile, tops + 2 * f.tile, tops + 3 * f.tile
-    scores, padded, token0 = spare + LANES, (rows + LANES - 1) & -LANES, first // group
+    totals, starts, ends, spare = tops + f.tile, tops + 2 * f.tile, tops + 3 * f.tile, tops + 4 * f.tile
+    scores, padded = spare + LANES, (rows + LANES - 1) & -LANES
 
     for panel in range(0, rows, LANES):
         for lane in range(LANES):
@@ -84,23 +82,24 @@ def _attend(f: Any, space: Any, sequence: int, kv_head: int, tile: int) -> None:
             token, head = row // group, kv_head * group + row % group
             at = entry * f.q_batch + (q_first + token) * f.q_seq + head * f.q_head
             read_rows(stage + lane * dim_row, 0, f.kind, f.q, at, f.q_seq, f.q_dim, 1, f.dim, f.scale)
-            tokens[panel + lane] = token - token0
         transpose(q_panels + panel * dim_row, LANES, stage, dim_row, LANES, f.dim)
         fill(out_panels + panel * value_row, LANES * f.value_dim, 0.0)
     fill(tops, padded, LOWEST)
     fill(totals, padded, 0.0)
 
-    seen = min(keys, (first + rows - 1) // group + reach)
+    key, reach = bound_rows(f, starts, ends, sequence, first, rows)
+    key, seen = k_first + key, int(ends[rows - 1]) + reach
     for start in range(0, seen, f.block):
-        staged, ahead = min(f.block, seen - start), token0 + reach - start
-        stage_keys(f, k_block, v_block, entry, kv_head, k_first + start, staged)
+        staged = min(f.block, seen - start)
+        key = stage_keys(f, k_block, v_block, entry, kv_head, key, staged)
         for panel in range(0, rows, LANES):
-            count, out = min(staged, int(tokens[panel + LANES - 1]) + ahead), out_panels + panel * value_row
+            low, high = panel_keys(starts + panel, ends + panel, start, reach, staged)
+            count, out, k = high - low, out_panels + panel * value_row, k_block + low * dim_row
             if count > 0:
-                multiply(scores, LANES, k_block, dim_row, q_panels + panel * dim_row, LANES, count, f.dim, 0)
-                hide(scores, LANES, count, tokens + panel, ahead)
+                multiply(scores, LANES, k, dim_row, q_panels + panel * dim_row, LANES, count, f.dim, 0)
+                hide(scores, LANES, count, starts + panel, ends + panel, start + low, reach)
                 _softmax(scores, count, tops + panel, totals + panel, out, LANES * f.value_dim, spare)
-                add_transposed(out, v_block, value_row, scores, LANES, f.value_dim, count)
+                add_transposed(out, v_block + low * value_row, value_row, scores, LANES, f.value_dim, count)
 
     for panel in range(0, rows, LANES):
         out, total = out_panels + panel * value_row, load(totals + panel, zeros(16))

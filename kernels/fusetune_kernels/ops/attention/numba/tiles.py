@@ -22,7 +22,7 @@ LANES = 16  # the queries in a panel, which is stored as (channels or keys, LANE
 KINDS = {"fp32": 0, "bf16": 1, "fp16": 2}
 LOWEST = -3.4028234e38  # the running maximum starts here, not at -inf, so that hidden scores never give inf - inf
 SHAPE_FIELDS = (
-    "kind batch queries keys heads kv_heads group dim value_dim causal scale:d sequences "
+    "kind batch queries keys heads kv_heads group dim value_dim causal window scale:d sequences "
     "q_batch q_seq q_head q_dim k_batch k_seq k_head k_dim v_batch v_seq v_head v_dim"
 )
 
@@ -144,36 +144,3 @@ def add_transposed(panel: Any, a: Any, a_row: int, b: Any, b_row: int, rows: int
         else:
             multiply_tile(4, panel + i * LANES, 16, a + i, 1, a_row, b, b_row, depth, True)
             i += 4
-
-
-@outline
-def hide(scores: Any, row: int, count: int, tokens: Any, reach: int) -> None:
-    """Sets key j to -inf unless j < token + reach, where `tokens` holds each lane's token, rising."""
-    first = int(tokens[0]) + reach
-    if first < count:
-        limits = load(tokens, zeros(16)) + reach
-        for j in range(max(first, 0), count):
-            store(scores + j * row, where_less(j, limits, load(scores + j * row, limits), -math.inf))
-
-
-@outline
-def locate(f: Any, sequence: int) -> tuple[int, int, int, int, int, int]:
-    """Its batch entry, first query, queries, first key, keys, and reach: query t sees the keys before t + reach.
-
-    Packed tensors have one more sequence than `cu_seqlens` lists. It is their padding, and sees nothing.
-    """
-    if not f.q_ends:
-        return sequence, 0, f.queries, 0, f.keys, f.keys - f.queries + 1 if f.causal else f.keys
-    q_ends, k_ends = pointer(f.q_ends, "i64") + sequence, pointer(f.k_ends, "i64") + sequence
-    if sequence == f.sequences:
-        return 0, q_ends[0], f.queries - q_ends[0], k_ends[0], f.keys - k_ends[0], -f.queries
-    queries, keys = q_ends[1] - q_ends[0], k_ends[1] - k_ends[0]
-    return 0, q_ends[0], queries, k_ends[0], keys, keys - queries + 1 if f.causal else keys
-
-
-@outline
-def stage_keys(f: Any, keys: Any, values: Any, entry: int, kv_head: int, first: int, count: int) -> None:
-    at = entry * f.k_batch + first * f.k_seq + kv_head * f.k_head
-    read_rows(keys, f.dim_row, f.kind, f.k, at, f.k_seq, f.k_dim, count, f.dim, 1.0)
-    at = entry * f.v_batch + first * f.v_seq + kv_head * f.v_head
-    read_rows(values, f.value_row, f.kind, f.v, at, f.v_seq, f.v_dim, count, f.value_dim, 1.0)

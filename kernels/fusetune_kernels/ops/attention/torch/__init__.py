@@ -17,6 +17,7 @@ from fusetune_kernels.kernel import Launch
 from fusetune_kernels.ops.attention import reference
 from fusetune_kernels.ops.attention.arguments import Options, Sizes
 from fusetune_kernels.ops.attention.torch import operators
+from fusetune_kernels.ops.attention.visibility import blind_queries, key_ranges, without
 
 Tensor = torch.Tensor
 _CPU_LOSES_NAN_BELOW = 64  # with fewer keys than one of its vectors holds, a NaN query gives zeros and an lse of 0
@@ -85,12 +86,14 @@ def _require_cudnn(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> None:
 
 
 def prepare(problem: Problem, params: Params, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Launch:
-    backward, options, backend = problem.pass_ == "backward", rest[2], params["backend"]
+    backward, options, backend = problem.pass_ == "backward", rest[3], params["backend"]
     if backend == "math":
         return _detached(reference.backward if backward else reference.forward)
     if problem["packed"]:
         return _packed(q, k, v, options, backward)
     g = Sizes.of(q, v)
+    if rest[2] is not None or options.binding_window(g.queries, g.keys):
+        return _masked(g, options, (operators.ON_CPU if q.is_cpu else operators.ON_GPU)[backend][backward], backward)
     blind = max(g.queries - g.keys, 0) if options.causal else 0  # the first queries see no key
     causal, (scale, signed) = options.causal and g.queries - blind > 1, _scaling(options, g.dim)
     run: Any = (operators.ON_CPU if q.is_cpu else operators.ON_GPU)[backend][backward]
@@ -103,10 +106,12 @@ def prepare(problem: Problem, params: Params, q: Tensor, k: Tensor, v: Tensor, *
     if backend == "cudnn" and q.device.type == "cuda":
         _require_cudnn(queries(q), view_k(k), view_v(v), causal)
 
-    def launch_forward(q: Tensor, k: Tensor, v: Tensor, q_ends: None, k_ends: None, options: Options) -> Any:
+    def launch_forward(
+        q: Tensor, k: Tensor, v: Tensor, q_ends: None, k_ends: None, key_mask: None, options: Options
+    ) -> Any:
         out, lse = run(queries(q), view_k(k), view_v(v), causal, scale)
         if check_nan and not lse.all():
-            return reference.forward(q, k, v, q_ends, k_ends, options)
+            return reference.forward(q, k, v, q_ends, k_ends, key_mask, options)
         out = out.transpose(1, 2)
         if blind:
             out, lse = pad(out, (0, 0, 0, 0, blind, 0)), pad(lse, (blind, 0), value=-math.inf)
@@ -118,7 +123,7 @@ def prepare(problem: Problem, params: Params, q: Tensor, k: Tensor, v: Tensor, *
     dense_lse, like_out = _dense(rows, (0, 1, 2)), _dense((*rows, g.value_dim), _SEQ_FIRST)
 
     def launch_backward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Any:
-        q, (out, lse, dout), arranged = queries(q), rest[3:6], like_out
+        q, (out, lse, dout), arranged = queries(q), rest[4:7], like_out
         if blind:
             out, lse, dout = out[:, blind:], lse[:, :, blind:], dout[:, blind:]
         if backend == "cudnn":
@@ -134,6 +139,47 @@ def prepare(problem: Problem, params: Params, q: Tensor, k: Tensor, v: Tensor, *
     return launch_backward
 
 
+def _masked(g: Sizes, options: Options, run: Any, backward: bool) -> Launch:
+    """The window and the padding as one additive mask. The backends mishandle a row that it hides entirely."""
+    (scale, signed), rows = _scaling(options, g.dim), (g.batch, g.heads, g.queries)
+    dense_lse, like_out = _dense(rows, (0, 1, 2)), _dense((*rows, g.value_dim), _SEQ_FIRST)
+    like_q, like_k, like_v = (
+        _dense(shape, _SEQ_FIRST)
+        for shape in ((*rows, g.dim), *((g.batch, g.kv_heads, g.keys, dim) for dim in (g.dim, g.value_dim)))
+    )
+
+    def inputs(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> tuple[Tensor, ...]:
+        first, end = key_ranges(g, None, None, options, q.device)
+        key, ranged = torch.arange(g.keys, device=q.device), options.causal or options.window is not None
+        if key_mask is None:
+            real = q.new_ones((1, g.keys), dtype=torch.bool)
+        else:
+            real, k, v = key_mask, without(k, ~key_mask), without(v, ~key_mask)
+        visible = real[:, None] & ((key >= first[:, None]) & (key < end[:, None])) if ranged else real[:, None]
+        blind = blind_queries(first, end, real)
+        q = like_q(signed(without(q, blind)).transpose(1, 2))
+        return q, like_k(k.transpose(1, 2)), like_v(v.transpose(1, 2)), operators.additive(visible, q), blind
+
+    def launch_forward(q: Tensor, k: Tensor, v: Tensor, q_ends: None, k_ends: None, key_mask: Any, _: Options) -> Any:
+        *given, mask, blind = inputs(q, k, v, key_mask)
+        out, lse = run(*given, False, scale, mask)
+        out, lse = without(out.transpose(1, 2), blind), lse.masked_fill(blind[:, None], -math.inf)
+        if q.is_cpu and not lse.all():  # it may have taken a NaN query for a hidden row
+            return reference.forward(q, k, v, None, None, key_mask, options)
+        return out.contiguous(), lse.contiguous()
+
+    def launch_backward(q: Tensor, k: Tensor, v: Tensor, q_ends: None, k_ends: None, key_mask: Any, *rest: Any) -> Any:
+        (*given, mask, blind), (out, lse, dout) = inputs(q, k, v, key_mask), rest[1:4]
+        out, dout = like_out(out.transpose(1, 2)), like_out(dout.transpose(1, 2))
+        lse = dense_lse(lse.masked_fill(blind[:, None], 0))
+        dq, dk, dv = (t.transpose(1, 2) for t in run(dout, *given, out, lse, causal=False, scale=scale, mask=mask))
+        if key_mask is not None:
+            dk, dv = without(dk, ~key_mask), without(dv, ~key_mask)
+        return signed(dq).contiguous(), dk.contiguous(), dv.contiguous()
+
+    return _detached(launch_backward if backward else launch_forward)
+
+
 def _packed(q: Tensor, k: Tensor, v: Tensor, options: Options, backward: bool) -> Launch:
     """The variable-length flash operator, which takes no batch axis."""
     views, dense = [_heads_first(t) for t in (q, k, v)], _dense(tuple(q.shape[1:]), (0, 1, 2))
@@ -146,11 +192,11 @@ def _packed(q: Tensor, k: Tensor, v: Tensor, options: Options, backward: bool) -
     def batched(*results: Tensor) -> tuple[Tensor, ...]:
         return tuple(each.contiguous().unsqueeze(0) for each in results)
 
-    def launch_forward(q: Tensor, k: Tensor, v: Tensor, q_ends: Tensor, k_ends: Tensor, options: Options) -> Any:
+    def launch_forward(q: Tensor, k: Tensor, v: Tensor, q_ends: Tensor, k_ends: Tensor, *_: Any) -> Any:
         return batched(*operators.packed_flash(*inputs(q, k, v), q_ends, k_ends, causal=options.causal, scale=scale))
 
     def launch_backward(
-        q: Tensor, k: Tensor, v: Tensor, q_ends: Tensor, k_ends: Tensor, options: Options, *rest: Any
+        q: Tensor, k: Tensor, v: Tensor, q_ends: Tensor, k_ends: Tensor, key_mask: None, options: Options, *rest: Any
     ) -> Any:
         out, lse, dout = (each[0] for each in rest[:3])
         given = dense(dout), *inputs(q, k, v), dense(out), lse, q_ends, k_ends

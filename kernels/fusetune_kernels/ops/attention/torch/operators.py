@@ -18,23 +18,33 @@ def _bottom_right(q: Tensor, k: Tensor) -> Tensor:
     return mask[:, :keys].expand(*q.shape[:3], keys)
 
 
+def additive(visible: Tensor, q: Tensor) -> Tensor:
+    """(batch or 1, queries or 1, keys) of bool as an additive mask, padded in the same way."""
+    keys = visible.shape[2]
+    mask = q.new_full((*visible.shape[:2], -(-keys // 16) * 16), -math.inf)[:, :, :keys]
+    return mask.masked_fill_(visible, 0).unsqueeze(1).expand(*q.shape[:3], keys)
+
+
 def _no_dropout(q: Tensor, device: torch.device | str, dtype: torch.dtype = torch.int64) -> tuple[Tensor, Tensor]:
     """A seed and an offset, which are never read."""
     return q.new_empty(2, dtype=dtype, device=device), q.new_empty((), dtype=dtype, device=device)
 
 
 # Each pair takes (batch, heads, seq, dim) with no more queries than keys if `causal`, and masks bottom-right.
+# Two also take an additive `mask`, in place of `causal`.
 
 
-def _cpu_flash(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> Any:
+def _cpu_flash(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float, mask: Tensor | None = None) -> Any:
     operator = aten_operator("scaled_dot_product_flash_attention_for_cpu")
-    if causal and q.shape[2] != k.shape[2]:
-        return operator(q, k, v, attn_mask=_bottom_right(q, k), scale=scale)
-    return operator(q, k, v, 0.0, causal, scale=scale)
+    if mask is None and (not causal or q.shape[2] == k.shape[2]):
+        return operator(q, k, v, 0.0, causal, scale=scale)
+    return operator(q, k, v, attn_mask=_bottom_right(q, k) if mask is None else mask, scale=scale)
 
 
-def _cpu_flash_backward(dout: Tensor, q: Tensor, k: Tensor, *rest: Tensor, causal: bool, scale: float) -> Any:
-    mask = _bottom_right(q, k) if causal and q.shape[2] != k.shape[2] else None
+def _cpu_flash_backward(
+    dout: Tensor, q: Tensor, k: Tensor, *rest: Tensor, causal: bool, scale: float, mask: Tensor | None = None
+) -> Any:
+    mask = _bottom_right(q, k) if causal and q.shape[2] != k.shape[2] else mask
     operator = aten_operator("scaled_dot_product_flash_attention_for_cpu_backward")
     return operator(dout, q, k, *rest, 0.0, causal and mask is None, attn_mask=mask, scale=scale)
 
@@ -63,25 +73,36 @@ def _cudnn_backward(
     return operator(dout, q, k, v, out, lse.unsqueeze(3), offset, offset, None, *lengths, 0.0, causal, scale=scale)
 
 
-def _ungrouped(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Tensor, Tensor, Tensor | None]:
+def _ungrouped(
+    q: Tensor, k: Tensor, v: Tensor, causal: bool, mask: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
     """k and v with a head for each of q's, and the mask if `is_causal` would be wrong."""
     if (group := q.shape[1] // k.shape[1]) > 1:
         k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
-    return k, v, _bottom_right(q, k) if causal and q.shape[2] != k.shape[2] else None
+    return k, v, _bottom_right(q, k) if causal and q.shape[2] != k.shape[2] else mask
 
 
-def _efficient(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> Any:
-    k, v, mask = _ungrouped(q, k, v, causal)
+def _efficient(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float, mask: Tensor | None = None) -> Any:
+    k, v, mask = _ungrouped(q, k, v, causal, mask)
     operator = aten_operator("scaled_dot_product_efficient_attention")
     out, lse, *_ = operator(q, k, v, mask, True, 0.0, causal and mask is None, scale=scale)
     return out, lse[:, :, : q.shape[2]]
 
 
 def _efficient_backward(
-    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, *, causal: bool, scale: float
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    *,
+    causal: bool,
+    scale: float,
+    mask: Tensor | None = None,
 ) -> Any:
     kv_heads, offset = k.shape[1], _no_dropout(q, "cpu")[1]
-    k, v, mask = _ungrouped(q, k, v, causal)
+    k, v, mask = _ungrouped(q, k, v, causal, mask)
     if q.shape[2] % 32 and not torch.version.hip:
         lse = pad(lse, (0, -q.shape[2] % 32), value=math.inf)
     dq, dk, dv, _ = aten_operator("scaled_dot_product_efficient_attention_backward")(
