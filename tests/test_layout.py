@@ -30,6 +30,7 @@ def test_the_public_names():
         *("fused_apply_rotary_pos_emb" + variant for variant in ("", "_cached", "_thd", "_2d")),
         *("fused_rms_norm_fn", "FusedRMSNorm", "fused_layer_norm", "FusedLayerNorm", "flash_attention"),
         *("update_kronecker_factors", "all_gather_grad_and_kronecker_factors_tp"),
+        "fused_linear_cross_entropy",
         *("swiglu", "geglu"),
         *("patch_model", "patch_triton", "load_configs", "warmup", "trace"),
         *("autotune", "Kernel", "Implementation", "Axis", "Space"),

@@ -6,6 +6,7 @@ from fusetune_kernels.external.adopted.hook import patch_triton
 from fusetune_kernels.external.decorator import autotune
 from fusetune_kernels.kernel import Implementation, Kernel
 from fusetune_kernels.ops.attention.api import flash_attention
+from fusetune_kernels.ops.cross_entropy.api import fused_linear_cross_entropy
 from fusetune_kernels.ops.glu.api import geglu, swiglu
 from fusetune_kernels.ops.kronecker.api import update_kronecker_factors
 from fusetune_kernels.ops.norm.api import FusedLayerNorm, FusedRMSNorm, fused_layer_norm, fused_rms_norm_fn
@@ -38,6 +39,7 @@ __all__ = [
     "fused_apply_rotary_pos_emb_cached",
     "fused_apply_rotary_pos_emb_thd",
     "fused_layer_norm",
+    "fused_linear_cross_entropy",
     "fused_rms_norm_fn",
     "geglu",
     "load_configs",
