@@ -104,7 +104,9 @@ def rotate_heads_first(t: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = 
 
 
 def rotate_pair(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> tuple[Tensor, Tensor]:
-    """`rotate_heads_first` of `q` and of `k`, which may differ in their number of heads."""
+    """`rotate_heads_first` of `q` and of `k`, in one launch if they differ only in their strides and heads."""
+    if q.requires_grad == k.requires_grad and arguments.is_pair(q, k, "bhsd"):
+        return KERNEL(q, cos, sin, None, None, _OPTIONS["bhsd", bool(interleaved), True], k)
     return rotate_heads_first(q, cos, sin, interleaved), rotate_heads_first(k, cos, sin, interleaved)
 
 

@@ -1,7 +1,7 @@
 """Validates a RoPE call and restates it in one order, (seq, batch, heads, dim), for every implementation.
 
 All implementations take `(t, table, sin, cu_seqlens, offsets, options)`. `table` holds angles if `sin` is None, and
-cosines otherwise.
+cosines otherwise. A seventh argument, `k`, is rotated as `t` is, in the same launch, and the result is then a pair.
 """
 
 from dataclasses import dataclass
@@ -74,6 +74,21 @@ def table_strides(table: torch.Tensor, options: Options) -> tuple[int, int, int]
     return view.stride(0), view.stride(1) if view.shape[1] > 1 else 0, view.stride(3)
 
 
+def is_pair(t: torch.Tensor, k: torch.Tensor, order: str) -> bool:
+    """Whether one launch can rotate both."""
+    ours, theirs, (seq, batch, heads, dim) = t.shape, k.shape, AXES[order]
+    return (
+        len(ours) == len(theirs) == len(order)
+        and ours[seq] == theirs[seq]
+        and ours[dim] == theirs[dim]
+        and (batch is None or ours[batch] == theirs[batch])
+        and ours[heads] > 0
+        and theirs[heads] > 0
+        and t.dtype == k.dtype
+        and (k.is_cpu if t.is_cpu else t.device == k.device)
+    )
+
+
 def validate(
     t: torch.Tensor,
     table: torch.Tensor,
@@ -81,6 +96,7 @@ def validate(
     cu_seqlens: torch.Tensor | None,
     offsets: torch.Tensor | None,
     options: Options,
+    k: torch.Tensor | None = None,
 ) -> None:
     """Checks everything but tensor values."""
     name = "freqs" if sin is None else "cos_"
@@ -92,6 +108,9 @@ def validate(
     for label, tensor in ((name, table), ("sin_", sin), ("cu_seqlens", cu_seqlens), ("offsets", offsets)):
         if tensor is not None and tensor.device != t.device:
             raise InputError(f"{label} is on {tensor.device} but t is on {t.device}")
+    if k is not None and not is_pair(t, k, options.order):
+        forms = (f"{each.dtype} {tuple(each.shape)} on {each.device}" for each in (t, k))
+        raise InputError(f"q and k must have heads, and differ only in how many, but they are {' and '.join(forms)}")
     if sin is not None and sin.shape != table.shape:
         raise InputError(f"cos_ is {tuple(table.shape)} but sin_ is {tuple(sin.shape)}")
 
@@ -120,7 +139,7 @@ def validate(
 
 
 def validate_positions(
-    t: torch.Tensor, table: torch.Tensor, sin: Any, cu_seqlens: Any, offsets: Any, options: Options
+    t: torch.Tensor, table: torch.Tensor, sin: Any, cu_seqlens: Any, offsets: Any, options: Options, k: Any = None
 ) -> None:
     """Checks the values of `cu_seqlens` and `offsets`. On a GPU that would stall the host, so kernels clamp instead."""
     if (cu_seqlens is None and offsets is None) or not is_readable(cu_seqlens, offsets):

@@ -1,6 +1,5 @@
 """RoPE's problems: naming a real call, making inputs for a name, and what a call must cost."""
 
-import math
 from typing import Any
 
 import torch
@@ -31,6 +30,7 @@ AXES = (
     Axis("variant", "freqs", "option", ("freqs", "cached", "cached-fp32", "packed"), "angles, or cached cos and sin"),
     Axis("pairs", "half", "option", ("half", "interleaved", "2d"), "which channels rotate together"),
     Axis("positions", "shared", "option", ("shared", "per-batch", "offsets"), "whether batch entries share angles"),
+    Axis("key_heads", 0, "option", help="the heads of k, if it is rotated in the same launch"),
 )
 
 
@@ -47,8 +47,13 @@ def layout_of(p: Params | Problem) -> str:
     return "none" if layout == "dense" else layout
 
 
+def _rows(p: Problem) -> int:
+    """Each head of each token, those of k included."""
+    return p["seq_len"] * p["batch"] * (p["heads"] + p.axes.get("key_heads", 0))
+
+
 def size_of(p: Problem) -> int:
-    return math.prod(_shape(p)) * DTYPES[p.dtype].itemsize
+    return _rows(p) * p["head_dim"] * DTYPES[p.dtype].itemsize
 
 
 def _collapse(p: dict[str, Any], layout: str) -> dict[str, Any]:
@@ -68,6 +73,8 @@ def normalize(p: dict[str, Any]) -> dict[str, Any]:
     exact, multiple = p["rotary_fraction"] * p["head_dim"], 4 if p["pairs"] == "2d" else 2
     if p["rotary_fraction"] > 1:
         raise InputError(f"rotary_fraction must be at most 1, not {p['rotary_fraction']:g}")
+    if p.get("key_heads", 0) < 0:
+        raise InputError(f"key_heads must be a count from 0, not {p['key_heads']}")
     rot = int(exact + 1e-6)  # models truncate
     if rot % multiple or not rot:
         raise InputError(
@@ -82,7 +89,7 @@ def normalize(p: dict[str, Any]) -> dict[str, Any]:
 
 def describe(*args: Any) -> Params:
     arguments.validate(*args)
-    t, table, sin, cu_seqlens, offsets, options = args
+    t, table, sin, cu_seqlens, offsets, options, *keys = args
     g = Sizes.of(t, table, options)
     cached = "cached" if table.dtype == t.dtype else "cached-fp32"
     shared = arguments.table_view(table, options).shape[1] == 1
@@ -95,6 +102,7 @@ def describe(*args: Any) -> Params:
         "variant": "packed" if cu_seqlens is not None else "freqs" if sin is None else cached,
         "pairs": options.pairs,
         "positions": "offsets" if offsets is not None else "shared" if shared else "per-batch",
+        "key_heads": keys[0].shape[arguments.AXES[options.order][2]] if keys else 0,
     }
     return _collapse(point, name_layout(g.shape, g.strides, ORDERS))
 
@@ -114,7 +122,10 @@ def make_inputs(p: Problem, device: torch.device) -> tuple[Any, ...]:
     if spare:
         offsets = torch.randint(spare, (batch if cu_seqlens is None else len(_PACKED_ENDS) - 1,), device=device)
     options = Options("sbhd" if cu_seqlens is None else "thd", p["pairs"], p["output_transpose"], p.pass_ == "backward")
-    return t, table, sin, cu_seqlens, offsets, options
+    if not (key_heads := p.axes.get("key_heads")):
+        return t, table, sin, cu_seqlens, offsets, options
+    k = random_tensor((seq, batch, int(key_heads), p["head_dim"]), layout_of(p), ORDERS, t.dtype, device)
+    return t, table, sin, cu_seqlens, offsets, options, k if cu_seqlens is None else k[:, 0]
 
 
 def moved_bytes(p: Problem) -> int:
@@ -127,4 +138,4 @@ def moved_bytes(p: Problem) -> int:
 
 
 def flops(p: Problem) -> int:
-    return 3 * p["seq_len"] * p["batch"] * p["heads"] * rotary_size(p)
+    return 3 * _rows(p) * rotary_size(p)

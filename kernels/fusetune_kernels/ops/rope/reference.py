@@ -1,5 +1,7 @@
 """RoPE in plain PyTorch. It defines the result, rounding included."""
 
+from typing import Any
+
 import torch
 
 from fusetune_kernels.ops.rope.arguments import AXES, Options, table_view
@@ -28,8 +30,11 @@ def rope(
     cu_seqlens: torch.Tensor | None,
     offsets: torch.Tensor | None,
     options: Options,
-) -> torch.Tensor:
+    k: torch.Tensor | None = None,
+) -> Any:
     """The result in the output's layout. It is differentiable in every argument, and never waits for a GPU."""
+    if k is not None:
+        return tuple([rope(each, table, sin, cu_seqlens, offsets, options) for each in (t, k)])
     axes = [axis for axis in AXES[options.order] if axis is not None]
     x = t.unsqueeze(1) if options.order == "thd" else t.permute(axes)
     tables = [table_view(each, options) for each in (table, sin) if each is not None]

@@ -12,7 +12,10 @@ from fusetune_kernels.ops.rope.arguments import output_strides
 
 
 def prepare(problem: Problem, params: Params, t: torch.Tensor, table: torch.Tensor, *rest: Any) -> Launch:
-    _, cu_seqlens, offsets, options = rest
+    _, cu_seqlens, offsets, options, *keys = rest
+    if keys:
+        first, second = (prepare(problem, params, each, table, *rest[:4]) for each in (t, *keys))
+        return lambda *args: (first(*args[:6]), second(args[6], *args[1:6]))
     shape, strides, dtype = t.shape, output_strides(t.shape, options), t.dtype
     usual = options.order == "sbhd" and cu_seqlens is None and offsets is None and table.numel() > 0
     spare = usual and table.shape[0] > shape[0]

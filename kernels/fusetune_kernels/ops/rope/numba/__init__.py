@@ -38,9 +38,11 @@ _ORDERS = {"seq": 0, "batch": 1, "heads": 2}
 _SEQ, _BATCH, _HEADS = _ORDERS.values()
 _ANGLES, _FP32, _SAME = range(3)  # what the tables hold
 
+_LAYOUT = ("heads", "x_seq", "x_batch", "x_head", "x_dim", "out_seq", "out_batch")  # k has its own
+
 _FRAME = Frame(
-    each_call="x out table sin ends offsets",
-    fixed="seq batch heads dim rot span sequences x_seq x_batch x_head x_dim out_seq out_batch out_head "
+    each_call="x out table sin ends offsets k_x k_out",
+    fixed=f"seq batch dim rot span sequences {' '.join(f'{name} k_{name}' for name in _LAYOUT)} out_head "
     "table_seq table_batch holds cos_at sin_at backward tile order streaming",
 )
 
@@ -147,15 +149,24 @@ def _position(f: Any, token: int, entry: int) -> int:
     return token + pointer(f.offsets, "i64")[entry] if f.offsets else token
 
 
+@inline
+def _locate(f: Any, second: int, token: int, entry: int) -> tuple[int, int, int, int, int, int, int, int, int]:
+    """For t, or else k: the two addresses, a token's offset from each, the heads, and the steps within and past it."""
+    if second:
+        to, of = token * f.k_out_seq + entry * f.k_out_batch, token * f.k_x_seq + entry * f.k_x_batch
+        return f.k_out, f.k_x, to, of, f.k_heads, f.k_x_head, f.k_x_dim, f.k_out_seq, f.k_x_seq
+    to, of = token * f.out_seq + entry * f.out_batch, token * f.x_seq + entry * f.x_batch
+    return f.out, f.x, to, of, f.heads, f.x_head, f.x_dim, f.out_seq, f.x_seq
+
+
 @cache
 def _task(dtype: str) -> Task:
     def work(f: Any) -> None:
-        x, out = pointer(f.x, dtype), pointer(f.out, dtype)
         table, sin = pointer(f.table, dtype), pointer(f.sin, dtype)
         rows, stage = pointer(scratch(_SCRATCH), "fp32"), pointer(scratch(_SCRATCH), dtype)
-        staged = _SCRATCH // (f.dim * item_bytes(x))
+        staged = _SCRATCH // (f.dim * item_bytes(stage))
         tiles, entries = -(-f.seq // f.tile), f.batch if f.order == _SEQ else 1
-        built = -1
+        built, tensors = -1, 2 if f.k_heads else 1
         while True:
             item = next_item(f)
             if item >= tiles * f.batch // entries:
@@ -166,10 +177,11 @@ def _task(dtype: str) -> Task:
                 for i in range(count):
                     at = _position(f, start + i, first) * f.table_seq + first * f.table_batch
                     _build_rows(f, rows + 2 * f.rot * i, at, table, sin)
-                for h in range(f.heads):
-                    to = out + start * f.out_seq + first * f.out_batch + h * f.out_head
-                    of = x + start * f.x_seq + first * f.x_batch + h * f.x_head
-                    _rotate(f, to, f.out_seq, of, f.x_seq, rows, 2 * f.rot, f.rot, count)
+                for second in range(tensors):
+                    out, x, out_at, x_at, heads, x_head, _, out_seq, x_seq = _locate(f, second, start, first)
+                    to, of = pointer(out, dtype) + out_at, pointer(x, dtype) + x_at
+                    for h in range(heads):
+                        _rotate(f, to + h * f.out_head, out_seq, of + h * x_head, x_seq, rows, 2 * f.rot, f.rot, count)
                 continue
             for token in range(start, start + count):
                 for entry in range(first, first + entries):
@@ -178,16 +190,16 @@ def _task(dtype: str) -> Task:
                     if rot and at != built:
                         _build_rows(f, rows, at, table, sin)
                         built = at
-                    to, of = out + token * f.out_seq + entry * f.out_batch, x + token * f.x_seq + entry * f.x_batch
-                    if f.x_dim == 1:
-                        _rotate(f, to, f.out_head, of, f.x_head, rows, 0, rot, f.heads)
-                        continue
-                    for h in range(0, f.heads, staged):
-                        heads = min(staged, f.heads - h)
-                        _gather(stage, of + h * f.x_head, heads if f.x_head else 1, f.dim, f.x_head, f.x_dim)
-                        _rotate(
-                            f, to + h * f.out_head, f.out_head, stage, f.dim if f.x_head else 0, rows, 0, rot, heads
-                        )
+                    for second in range(tensors):
+                        out, x, out_at, x_at, heads, x_head, x_dim, _, _ = _locate(f, second, token, entry)
+                        to, of = pointer(out, dtype) + out_at, pointer(x, dtype) + x_at
+                        if x_dim == 1:
+                            _rotate(f, to, f.out_head, of, x_head, rows, 0, rot, heads)
+                            continue
+                        for h in range(0, heads, staged):
+                            some, step = min(staged, heads - h), f.dim if x_head else 0
+                            _gather(stage, of + h * x_head, some if x_head else 1, f.dim, x_head, x_dim)
+                            _rotate(f, to + h * f.out_head, f.out_head, stage, step, rows, 0, rot, some)
         if f.streaming:
             fence()
 
@@ -221,43 +233,51 @@ def prepare(
     cu_seqlens: torch.Tensor | None,
     offsets: torch.Tensor | None,
     options: Options,
+    k: torch.Tensor | None = None,
 ) -> Launch:
-    empty = allocator(t.shape, output_strides(t.shape, options), t.dtype, params["huge_pages"])
+    given = (t,) if k is None else (t, k)
+    makers = [allocator(x.shape, output_strides(x.shape, options), x.dtype, params["huge_pages"]) for x in given]
+    empty, empty_k = makers[0], makers[-1]
     if t.numel() == 0:
-        return lambda *args: empty()
+        return lambda *args: (empty(), empty_k()) if args[6:] else empty()
     copy_first, convert = params["copy"], _table_converter(t, table, sin)
-    g = Sizes.of(torch.empty(t.shape, device="meta") if copy_first else t, table, options)
-    seq, batch, heads, dim = g.shape
+    sizes = [Sizes.of(torch.empty(x.shape, device="meta") if copy_first else x, table, options) for x in given]
+    g, layouts = sizes[0], [(each.shape[2], *each.strides, *each.out_strides[:2]) for each in sizes]
+    seq, batch, _, dim = g.shape
     holds = _SAME if convert else _ANGLES if sin is None else _FP32 if sin.dtype == torch.float32 else _SAME
     table_seq, table_batch, _ = table_strides(torch.empty(table.shape, device="meta") if convert else table, options)
     cos_at, sin_at = (holds == _ANGLES and library_functions()) or (0, 0)
     order, tile = _ORDERS[params["order"]], params["tile"]
     if order == _HEADS:
-        if g.strides[3] == 1 and cu_seqlens is None and g.rot:
+        if all(each.strides[3] == 1 for each in sizes) and cu_seqlens is None and g.rot:
             tile = min(tile, _SCRATCH // (8 * g.rot))
         else:
             order = _BATCH
     run = _task(problem.dtype).bind(
         params["threads"],
-        **dict(zip(("x_seq", "x_batch", "x_head", "x_dim"), g.strides, strict=True)),
-        **dict(zip(("out_seq", "out_batch", "out_head"), g.out_strides, strict=False)),
-        seq=seq, batch=batch, heads=heads, dim=dim, rot=g.rot, span=g.span,
+        **dict(zip(_LAYOUT, layouts[0], strict=True)),
+        **{f"k_{name}": 0 if k is None else value for name, value in zip(_LAYOUT, layouts[-1], strict=True)},
+        seq=seq, batch=batch, dim=dim, rot=g.rot, span=g.span, out_head=g.out_strides[2],
         sequences=0 if cu_seqlens is None else cu_seqlens.shape[0] - 1,
         table_seq=table_seq, table_batch=table_batch, holds=holds, cos_at=cos_at, sin_at=sin_at,
         backward=options.backward, tile=tile, order=order, streaming=params["streaming"],
     )  # fmt: skip
 
-    def launch(t: Any, table: Any, sin: Any, cu_seqlens: Any, offsets: Any, options: Options) -> torch.Tensor:
+    def launch(t: Any, table: Any, sin: Any, cu_seqlens: Any, offsets: Any, options: Options, k: Any = None) -> Any:
         if copy_first:
-            t = t.contiguous()
+            t, k = t.contiguous(), None if k is None else k.contiguous()
         if convert:
             table, sin = convert(table, sin)
-        out, ends_at, offsets_at = empty(), 0, 0
+        out, sin_at, ends_at, offsets_at = empty(), 0 if sin is None else sin.data_ptr(), 0, 0
         if cu_seqlens is not None:
             ends_at = (cu_seqlens := cu_seqlens.long().contiguous()).data_ptr()
         if offsets is not None:
             offsets_at = (offsets := offsets.long().contiguous()).data_ptr()
-        run(t.data_ptr(), out.data_ptr(), table.data_ptr(), 0 if sin is None else sin.data_ptr(), ends_at, offsets_at)
-        return out
+        if k is None:
+            run(t.data_ptr(), out.data_ptr(), table.data_ptr(), sin_at, ends_at, offsets_at, 0, 0)
+            return out
+        k_out = empty_k()
+        run(t.data_ptr(), out.data_ptr(), table.data_ptr(), sin_at, ends_at, offsets_at, k.data_ptr(), k_out.data_ptr())
+        return out, k_out
 
     return launch

@@ -27,6 +27,26 @@ def _strides(g: Sizes) -> dict[str, int]:
     }  # fmt: skip
 
 
+_OF_K = {
+    "k_heads": "heads", "k_seq": "x_seq", "k_batch": "x_batch", "k_head": "x_head", "k_dim": "x_dim",
+    "k_out_seq": "out_seq", "k_out_batch": "out_batch",
+    "K_STEPS": "STEPS", "K_UNIT": "X_UNIT", "K_ALONG": "ALONG", "K_ACROSS": "ACROSS",
+}  # fmt: skip
+
+
+def _of_k(g: Sizes | None, params: Params) -> dict[str, int | None]:
+    """The arguments that k has of its own. Without k they are None."""
+    if g is None:
+        return dict.fromkeys(_OF_K)
+    steps = min(params["steps"], triton.cdiv(g.shape[2], params["heads"]))
+    own = {**_strides(g), "heads": g.shape[2], "STEPS": steps}
+    return {name: own[plain] for name, plain in _OF_K.items()}
+
+
+def _copy(t: torch.Tensor, options: Options) -> torch.Tensor:
+    return t.new_empty_strided(t.shape, output_strides(t.shape, options)).copy_(t)
+
+
 def prepare(
     problem: Problem,
     params: Params,
@@ -36,14 +56,18 @@ def prepare(
     cu_seqlens: torch.Tensor | None,
     offsets: torch.Tensor | None,
     options: Options,
+    k: torch.Tensor | None = None,
 ) -> Launch:
-    shape, strides = tuple(t.shape), output_strides(t.shape, options)
+    given = (t,) if k is None else (t, k)
+    forms = [(tuple(x.shape), output_strides(x.shape, options)) for x in given]
+    (shape, strides), k_form = forms[0], forms[-1]
     sequences = 0 if cu_seqlens is None else cu_seqlens.shape[0] - 1
     if t.numel() == 0 or table.numel() == 0 or (cu_seqlens is not None and sequences == 0):
-        return lambda t, *rest: t.new_empty_strided(shape, strides).copy_(t)
+        return lambda t, *rest: (_copy(t, options), _copy(rest[5], options)) if rest[5:] else _copy(t, options)
     copy_first = params["copy"]
     unusual_angles = sin is None and table.dtype != torch.float32  # PyTorch takes the cosine in the angles' own dtype
-    g = Sizes.of(torch.empty(shape, device="meta") if copy_first else t, table, options)
+    sizes = [Sizes.of(torch.empty(x.shape, device="meta") if copy_first else x, table, options) for x in given]
+    g, most_heads = sizes[0], max(each.shape[2] for each in sizes)
     seq, batch, heads, dim = g.shape
     if unusual_angles:
         table = sin = torch.empty(table.shape, device="meta")
@@ -51,7 +75,7 @@ def prepare(
     pairs = triton.next_power_of_2(g.rot // 2)
     kernel = TritonLaunch(
         _rope,
-        triton.cdiv(seq * batch, params["tokens"]) * triton.cdiv(heads, params["heads"] * params["steps"]),
+        triton.cdiv(seq * batch, params["tokens"]) * triton.cdiv(most_heads, params["heads"] * params["steps"]),
         t.device,
         {
             "tokens": seq * batch, "batch": batch, "heads": heads, "positions": g.positions, "sequences": sequences,
@@ -61,15 +85,16 @@ def prepare(
             "DIM": dim, "ROT": g.rot, "SPAN": g.span, "BACKWARD": options.backward,
             "TOKENS": params["tokens"], "HEADS": params["heads"], "STEPS": params["steps"], "STAGES": params["stages"],
             "PAIRS": pairs, "REST": triton.next_power_of_2(max(dim - g.rot, 1)),
+            **_of_k(None if k is None else sizes[1], params),
         },
         num_warps=params["warps"],
         enable_fp_fusion=False,  # a fused multiply-add would skip the rounding of the product
     )  # fmt: skip
 
-    def launch(t: Any, table: Any, sin: Any, cu_seqlens: Any, offsets: Any, options: Options) -> torch.Tensor:
+    def launch(t: Any, table: Any, sin: Any, cu_seqlens: Any, offsets: Any, options: Options, k: Any = None) -> Any:
         if unusual_angles:
             table, sin = table.cos().contiguous(), table.sin().contiguous()
-        out = t.new_empty_strided(shape, strides)
+        out, k_out = t.new_empty_strided(shape, strides), None if k is None else k.new_empty_strided(*k_form)
         kernel(
             t.contiguous() if copy_first else t,
             out,
@@ -77,7 +102,9 @@ def prepare(
             sin,
             None if cu_seqlens is None else cu_seqlens.contiguous(),
             None if offsets is None else offsets.contiguous(),
+            k.contiguous() if copy_first and k is not None else k,
+            k_out,
         )
-        return out
+        return out if k is None else (out, k_out)
 
     return launch

@@ -1,4 +1,7 @@
-"""RoPE in Triton. A program computes the cosines and sines of a few tokens once, then walks over their heads."""
+"""RoPE in Triton. A program computes the cosines and sines of a few tokens once, then walks over their heads.
+
+If k is given, the program goes on to the same heads of k.
+"""
 
 import triton
 import triton.language as tl
@@ -67,10 +70,42 @@ def _store_pairs(
         tl.store(rows + channel + SPAN, high, mask & (pair < ROT // 2))
 
 
+@triton.jit
+def _rotate_heads(
+    x_rows: tl.tensor, out_rows: tl.tensor, live: tl.tensor, inside: tl.tensor, turns: tl.tensor,
+    first: tl.tensor, heads: tl.tensor, x_head: tl.tensor, x_dim: tl.tensor, out_head: tl.tensor,
+    DIM: tl.constexpr, ROT: tl.constexpr, SPAN: tl.constexpr, BACKWARD: tl.constexpr,
+    HEADS: tl.constexpr, STEPS: tl.constexpr, STAGES: tl.constexpr, PAIRS: tl.constexpr, REST: tl.constexpr,
+) -> None:  # fmt: skip
+    """STEPS tiles of heads from `first` on. Tokens that are not `inside` a packed sequence pass through."""
+    dtype: tl.constexpr = x_rows.dtype.element_ty
+    c_low, c_high, s_low, s_high = turns
+    for step in tl.range(0, STEPS, num_stages=STAGES):
+        head = first + step * HEADS + tl.arange(0, HEADS)[None, :, None]
+        mask = live & (head < heads)
+        source, target = x_rows + head.to(tl.int64) * x_head, out_rows + head.to(tl.int64) * out_head
+        low, high = _load_pairs(source, mask, x_dim, ROT, SPAN, PAIRS)
+        a, b = low.to(tl.float32), high.to(tl.float32)
+        if BACKWARD:
+            new_low = (_round(a * c_low, dtype) + _round(b * s_high, dtype)).to(dtype)
+            new_high = (_round(b * c_high, dtype) - _round(a * s_low, dtype)).to(dtype)
+        else:
+            new_low = (_round(a * c_low, dtype) - _round(b * s_low, dtype)).to(dtype)
+            new_high = (_round(b * c_high, dtype) + _round(a * s_high, dtype)).to(dtype)
+        if inside is not None:
+            new_low, new_high = tl.where(inside, new_low, low), tl.where(inside, new_high, high)
+        _store_pairs(target, mask, new_low, new_high, ROT, SPAN, PAIRS)
+        for start in tl.static_range(ROT, DIM, REST):
+            channel = start + tl.arange(0, REST)[None, None, :]
+            rest = mask & (channel < DIM)
+            tl.store(target + channel, tl.load(source + channel.to(tl.int64) * x_dim, rest), rest)
+
+
 # Integers are annotated `tl.tensor`: Triton reads `int` as 32 bits, and then does not specialise a stride of 1.
 @triton.jit(do_not_specialize=["tokens", "batch", "positions", "sequences"])
 def _rope(
     x: tl.tensor, out: tl.tensor, table: tl.tensor, sin: tl.tensor, ends: tl.tensor, offsets: tl.tensor,
+    k: tl.tensor, k_out: tl.tensor,
     tokens: tl.tensor, batch: tl.tensor, heads: tl.tensor, positions: tl.tensor, sequences: tl.tensor,
     x_seq: tl.tensor, x_batch: tl.tensor, x_head: tl.tensor, x_dim: tl.tensor,
     out_seq: tl.tensor, out_batch: tl.tensor, out_head: tl.tensor,
@@ -80,6 +115,9 @@ def _rope(
     TOKENS: tl.constexpr, HEADS: tl.constexpr, STEPS: tl.constexpr, STAGES: tl.constexpr,
     PAIRS: tl.constexpr, REST: tl.constexpr,
     X_UNIT: tl.constexpr, ALONG: tl.constexpr, ACROSS: tl.constexpr, OUT_UNIT: tl.constexpr, TABLE_UNIT: tl.constexpr,
+    k_heads: tl.tensor, k_seq: tl.tensor, k_batch: tl.tensor, k_head: tl.tensor, k_dim: tl.tensor,
+    k_out_seq: tl.tensor, k_out_batch: tl.tensor,
+    K_STEPS: tl.constexpr, K_UNIT: tl.constexpr, K_ALONG: tl.constexpr, K_ACROSS: tl.constexpr,
 ) -> None:  # fmt: skip
     x_seq, x_batch, x_head = multiple(x_seq, X_UNIT), multiple(x_batch, X_UNIT), multiple(x_head, ALONG)
     heads, x_dim = multiple(heads, ACROSS), multiple(x_dim, ACROSS)
@@ -88,13 +126,13 @@ def _rope(
     table_seq, table_batch = multiple(table_seq, TABLE_UNIT), multiple(table_batch, TABLE_UNIT)
     sin_seq, sin_batch = multiple(sin_seq, TABLE_UNIT), multiple(sin_batch, TABLE_UNIT)
     dtype: tl.constexpr = x.dtype.element_ty
-    groups = (heads + HEADS * STEPS - 1) // (HEADS * STEPS)
+    groups = ((heads if k is None else tl.maximum(heads, k_heads)) + HEADS * STEPS - 1) // (HEADS * STEPS)
     program = tl.program_id(0)
     token = (program // groups).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None, None]
     live = token < tokens
     seq, entry = token // batch, token % batch
 
-    position, sequence = seq, entry
+    position, sequence, inside = seq, entry, None
     if ends is not None:  # bisect for the last sequence that starts at or before the token
         last = sequence + sequences
         left = sequences
@@ -118,23 +156,15 @@ def _rope(
     c_low, c_high = _round(c_low.to(tl.float32), dtype), _round(c_high.to(tl.float32), dtype)
     s_low, s_high = _round(s_low.to(tl.float32), dtype), _round(s_high.to(tl.float32), dtype)
 
-    x_rows, out_rows = x + seq * x_seq + entry * x_batch, out + seq * out_seq + entry * out_batch
-    for step in tl.range(0, STEPS, num_stages=STAGES):
-        head = (program % groups * STEPS + step) * HEADS + tl.arange(0, HEADS)[None, :, None]
-        mask = live & (head < heads)
-        source, target = x_rows + head.to(tl.int64) * x_head, out_rows + head.to(tl.int64) * out_head
-        low, high = _load_pairs(source, mask, x_dim, ROT, SPAN, PAIRS)
-        a, b = low.to(tl.float32), high.to(tl.float32)
-        if BACKWARD:
-            new_low = (_round(a * c_low, dtype) + _round(b * s_high, dtype)).to(dtype)
-            new_high = (_round(b * c_high, dtype) - _round(a * s_low, dtype)).to(dtype)
-        else:
-            new_low = (_round(a * c_low, dtype) - _round(b * s_low, dtype)).to(dtype)
-            new_high = (_round(b * c_high, dtype) + _round(a * s_high, dtype)).to(dtype)
-        if ends is not None:
-            new_low, new_high = tl.where(inside, new_low, low), tl.where(inside, new_high, high)
-        _store_pairs(target, mask, new_low, new_high, ROT, SPAN, PAIRS)
-        for start in tl.static_range(ROT, DIM, REST):
-            channel = start + tl.arange(0, REST)[None, None, :]
-            rest = mask & (channel < DIM)
-            tl.store(target + channel, tl.load(source + channel.to(tl.int64) * x_dim, rest), rest)
+    first, turns = program % groups * STEPS * HEADS, (c_low, c_high, s_low, s_high)
+    _rotate_heads(
+        x + seq * x_seq + entry * x_batch, out + seq * out_seq + entry * out_batch, live, inside, turns,
+        first, heads, x_head, x_dim, out_head, DIM, ROT, SPAN, BACKWARD, HEADS, STEPS, STAGES, PAIRS, REST,
+    )  # fmt: skip
+    if k is not None:
+        _rotate_heads(
+            k + seq * multiple(k_seq, K_UNIT) + entry * multiple(k_batch, K_UNIT),
+            k_out + seq * multiple(k_out_seq, OUT_UNIT) + entry * multiple(k_out_batch, OUT_UNIT), live, inside, turns,
+            first, multiple(k_heads, K_ACROSS), multiple(k_head, K_ALONG), multiple(k_dim, K_ACROSS), out_head,
+            DIM, ROT, SPAN, BACKWARD, HEADS, K_STEPS, STAGES, PAIRS, REST,
+        )  # fmt: skip
