@@ -41,6 +41,17 @@ def norm_peers(kernel: str, backward: bool) -> dict[str, Function]:
     return peers
 
 
+def glu_peers(activation: str, backward: bool) -> dict[str, Function]:
+    """Liger's backward pass overwrites its saved inputs, so it gets copies: they are made outside the timed pass."""
+    names = {"silu": ("swiglu", "LigerSiLUMulFunction"), "gelu-tanh": ("geglu", "LigerGELUMulFunction")}
+    if activation not in names:
+        return {}
+    module, name = names[activation]
+    if not (liger := _installed(f"liger_kernel.ops.{module}", name)):
+        return {}
+    return {"Liger": (lambda gate, up: liger.apply(gate.clone(), up.clone())) if backward else liger.apply}
+
+
 def attention_peers(causal: bool) -> dict[str, Function]:
     flash = _installed("flash_attn", "flash_attn_func")
     return {"flash-attn": lambda q, k, v: flash(q, k, v, causal=causal)} if flash else {}

@@ -24,6 +24,12 @@ TYPICAL = {
         {"variant": "packed", "heads": 8},
         {"rotary_fraction": 0.25, "variant": "cached-fp32"},
         {"pairs": "interleaved", "head_dim": 256},
+        {"variant": "cached", "key_heads": 8},
+    ],
+    "glu": [
+        {"intermediate_size": 14336},
+        {"activation": "gelu-tanh", "transpose": "halves", "dtype": "fp16", "intermediate_size": 4104},
+        {"activation": "gelu", "dtype": "fp32", "intermediate_size": 1536},
     ],
     "rms_norm": [
         {"rounding": "llama", "residual": True},
@@ -88,6 +94,7 @@ def test_no_spills_wide_accesses_and_tensor_cores(name, point, arch):
         ("layer_norm", {"batch": 16, "grad_layout": "0-2", "pass": "backward"}),
         *(("attention", LLAMA | {"batch": 2, "transpose": layout}) for layout in ("0-1", "1-2", "2-3")),
         ("kronecker", SIDES | {"dtype": "bf16", "transpose": "0-1"}),
+        ("glu", {"transpose": "0-1", "pass": "backward"}),
     ],
     ids=str,
 )

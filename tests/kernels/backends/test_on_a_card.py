@@ -23,6 +23,8 @@ POINTS = [
     ("attention", SMALL_ATTENTION | {"causal": True, "packed": True, "batch": 3, "kv_len": 70, "kv_heads": 2}),
     ("attention", SMALL_ATTENTION | {"seq_len": 1, "kv_len": 70, "kv_heads": 2}),
     ("kronecker", {"rows": 40, "columns": 72}),
+    ("glu", {"seq_len": 40, "intermediate_size": 264, "transpose": "halves"}),
+    ("rope", {"seq_len": 40, "batch": 2, "heads": 4, "key_heads": 2}),
 ]
 CASES = [(name, point | {"pass": each}) for name, point in POINTS for each in find_kernel(name).axis("pass").choices]
 
