@@ -84,7 +84,8 @@ class Subject:
             args[at] = t.clone() if copy and at in self.kernel.mutates else t
         results = function(*args)
         results = results if isinstance(results, tuple) else (results,)
-        kept = [each for each in results[: 2 if self.kernel.hooks.training else None] if each is not None]
+        public = 1 if self.kernel.name == "cross_entropy" else 2  # in training, the rest are for the backward pass
+        kept = [each for each in results[: public if self.kernel.hooks.training else None] if each is not None]
         return (*kept, *self.kernel.updated(*args))
 
     def ours(self, *inputs, copy=True):

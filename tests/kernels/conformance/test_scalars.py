@@ -23,13 +23,19 @@ def factors(beta):
     return pair
 
 
+def cross_entropy(**options):
+    return fk.fused_linear_cross_entropy(X[0, :, 0], X[1, :, 0], torch.arange(4), **options)
+
+
 REAL = {
+    "cross_entropy softcap": lambda value: cross_entropy(softcap=value),
     "rms_norm eps": lambda value: fk.fused_rms_norm_fn(X, None, value),
     "layer_norm eps": lambda value: fk.fused_layer_norm(X, 8, eps=value),
     "attention scale": lambda value: fk.flash_attention(X, X, X, scale=value),
     "shampoo_beta": factors,
 }
 WHOLE = {
+    "ignore_index": (2, lambda value: cross_entropy(ignore_index=value)),
     "offsets": (2, lambda value: fk.fused_apply_rotary_pos_emb(X, ANGLES, offsets=value)),
     "cached offsets": (2, lambda value: fk.fused_apply_rotary_pos_emb_cached(X, ANGLES, ANGLES, offsets=value)),
     "image size": (2, lambda value: fk.fused_apply_rotary_pos_emb_2d(X, value, value, TABLE, TABLE, TABLE, TABLE)),

@@ -64,7 +64,7 @@ def triton_default(p: Problem, device: Device) -> Params:
 
 
 def _operator_applies(p: Problem) -> bool:
-    """`F.linear_cross_entropy` has no cap, holds all the logits to smooth labels, and rounds a half loss to its dtype."""
+    """`F.linear_cross_entropy` has no cap, holds all the logits to smooth labels, and gives no fp32 loss for halves."""
     plain = p.dtype == "fp32" and not p["softcap"] and not p["smoothing"] and all(size for _, size in p.sizes)
     return plain and hasattr(torch.nn, "LinearCrossEntropyOptions")
 

@@ -1,4 +1,4 @@
-"""The rows of a chunk in Triton. A program reads its row once for the loss, and again to replace it with its gradient."""
+"""The rows of a chunk in Triton. A program reads its row for the loss, and again to replace it with its gradient."""
 
 from functools import cache
 from typing import Any
