@@ -1,7 +1,8 @@
 """Recognises a call that repeats an earlier one, in a fraction of the time that routing it takes.
 
 The tensors are compared by the C++ guards that `torch.compile` uses: type, sizes, strides, dtype, device,
-`requires_grad` and dispatch keys. The keys show lazy negation, autocast, tracing, torch.func and every mode.
+`requires_grad` and dispatch keys. The keys show lazy negation, autocast, tracing and torch.func. The guards
+overlook the modes of `make_fx` and of fake tensors, so modes are asked about separately.
 
 A loop over the arguments would cost as much as a small kernel. So, as Triton does for its launches, the function that
 looks at them is written out for the signatures that a kernel has met. Its text holds only positions and our own names.
@@ -32,7 +33,7 @@ _lock = threading.Lock()
 
 _FUNCTION = """
 def shortcut(kernel, args):
-    if {dual_level} >= 0:
+    if {dual_level} >= 0 or dispatch_modes():
         return route(kernel, args)
     {blocks}
     return route(kernel, args)
@@ -53,6 +54,7 @@ _BLOCK = """
 """
 _NAMES = {
     "forward_ad": torch.autograd.forward_ad,
+    "dispatch_modes": compat.dispatch_modes,
     "threads": torch.get_num_threads,
     "deterministic": compat.deterministic,
     "grad_enabled": torch.is_grad_enabled,

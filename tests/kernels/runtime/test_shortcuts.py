@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -92,6 +93,11 @@ def test_tracers_see_the_operator(met):
     assert "fusetune" in seen
     assert_close(torch.jit.trace(ours, x, check_trace=False)(x + 1), theirs(x + 1))
     assert_close(torch.compile(ours, backend="eager", fullgraph=True)(x + 1), theirs(x + 1))
+
+
+def test_make_fx_records_a_call_that_was_met(met):
+    ours, theirs, x = met
+    assert_close(make_fx(lambda x: ours(x))(x)(x + 1), theirs(x + 1))
 
 
 def test_a_change_of_threads_is_another_device(met):
