@@ -121,7 +121,7 @@ def _ends(tokens: int, sequences: int) -> list[int]:
 
 
 def _sequences(p: Problem) -> list[tuple[int, int, int]]:
-    """Each one's queries, keys and real keys. The padding is on the left: a quarter, none, half, an eighth and so on."""
+    """Each one's queries, keys and real keys. The padding is on the left: a quarter, none, half, an eighth, in turn."""
     lengths = [(p["seq_len"], p["kv_len"])] * p["batch"]
     if p["packed"]:
         q, k = _ends(p["seq_len"], p["batch"]), _ends(p["kv_len"], p["batch"])

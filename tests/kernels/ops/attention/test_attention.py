@@ -152,6 +152,14 @@ def test_any_strides(under, layout, queries):
     agree([q, k, stored(v, layout)], dout=q.new_full((), 0.5).expand_as(q))
 
 
+@pytest.mark.parametrize("window", [None, 9])
+def test_a_query_whose_heads_overlap_its_channels(under, window):
+    """PyTorch's backends lay their result out by sorting q's strides, which here would make it overlap too."""
+    q = torch.randn(4000, device=under.device).as_strided((1, 40, 2, 16), (0, 16, 1, 1))
+    with quickly(under, torch.float32):
+        agree([q, *random_inputs(1, 40, 40, 2, 2, 16, 16, device=under.device)[1:]], window=window)
+
+
 def test_overlapping_and_odd_strides(under):
     memory, choose = torch.randn(40_000, device=under.device), random.Random(0).choice
 
@@ -160,12 +168,6 @@ def test_overlapping_and_odd_strides(under):
         return memory.as_strided(shape, (*strides, choose((1, 1, 1, 1, 0, 3))), choose((0, 1, 4)))
 
     with quickly(under, torch.float32):
-        agree(
-            [
-                memory.as_strided((1, 40, 2, 16), (0, 16, 1, 1)),
-                *random_inputs(1, 40, 40, 2, 2, 16, 16, device=under.device)[1:],
-            ]
-        )
         for _ in range(1 if under.interpreted else 60):
             batch, queries, keys, kv_heads = choose((1, 2)), choose((1, 5, 40)), choose((1, 9, 70)), choose((1, 2))
             q, dout = (overlapping(batch, queries, 2, 16) for _ in range(2))

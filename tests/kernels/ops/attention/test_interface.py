@@ -41,6 +41,10 @@ def ones(*shape, **options):
         ({"q": ones(4, 4, 8)}, r"q must be \(batch, seq, heads, dim\), not \(4, 4, 8\)"),
         ({"scale": math.nan}, "scale must be a finite number, not nan"),
         ({"scale": torch.tensor(1.0)}, "scale must be a finite number"),
+        *(({"window": bad}, "window must be a whole number above 0") for bad in (0, -3, 2.0, True, (2, 0), ENDS[1])),
+        ({"key_padding_mask": ones(1, 4)}, "must hold bools or integers, 1 for a real key, not torch.float32"),
+        ({"key_padding_mask": ones(1, 5).bool()}, r"must be \(batch, keys\), \(1, 4\), not \(1, 5\)"),
+        ({"key_padding_mask": ones(1, 4, device="meta").bool()}, "key_padding_mask is on meta but q is on cpu"),
         ({"cu_seqlens_k": ENDS}, "cu_seqlens_k needs cu_seqlens"),
         ({"cu_seqlens": ENDS.float()}, "cu_seqlens must be a vector of int32 or int64"),
         ({"cu_seqlens": ENDS + 1}, r"rise from 0 to at most the 4 tokens, not \[1, 3, 5\]"),
@@ -54,6 +58,8 @@ def test_bad_input_is_named_even_after_a_good_call(changes, message):
     good = {"q": ones(1, 4, 4, 8), "k": ones(1, 4, 2, 8), "v": ones(1, 4, 2, 8)}
     fk.flash_attention(**good)
     fk.flash_attention(**good, cu_seqlens=ENDS)
+    fk.flash_attention(**good, window=2)
+    fk.flash_attention(**good, key_padding_mask=ones(1, 4).bool())
     with pytest.raises(InputError, match=message):
         fk.flash_attention(**good | changes)
 

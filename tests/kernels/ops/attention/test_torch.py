@@ -122,7 +122,7 @@ def test_packed_sequences_are_offered_flash_on_nvidia():
 
 
 def prepared(backend, args):
-    problem = KERNEL.problem({"pass": "backward" if len(args) > 6 else "forward", "packed": args[3] is not None})
+    problem = KERNEL.problem({"pass": "backward" if len(args) > 7 else "forward", "packed": args[3] is not None})
     return candidate.prepare(problem, {"backend": backend}, *args)
 
 
@@ -140,7 +140,7 @@ def test_cudnns_backward_gets_out_and_dout_as_torchs_own_forward_lays_them_out(m
         assert out.stride() == dout.stride() == torchs.stride()
         assert [t.data_ptr() % 16 for t in (out, dout, lse)] == [0, 0, 0]
         q, k, v, out, dout = (t.transpose(1, 2) for t in (q, k, v, out, dout))
-        grads = reference.backward(q, k, v, None, None, Options(causal, scale), out, lse, dout, None)
+        grads = reference.backward(q, k, v, None, None, None, Options(causal, scale), out, lse, dout, None)
         return (each.transpose(1, 2) for each in grads)
 
     monkeypatch.setitem(operators.ON_CPU, "cudnn", (None, backward))
@@ -148,7 +148,7 @@ def test_cudnns_backward_gets_out_and_dout_as_torchs_own_forward_lays_them_out(m
     dout = torch.randn(*inputs[0].shape[:3], shape[6])
     out, lse, *expected = with_gradients(partial(plain_attention, causal=True, scale=scale), inputs, dout)
     for stored in (torch.Tensor.contiguous, misaligned):
-        args = *inputs, None, None, Options(True, scale), *(stored(t.float()) for t in (out, lse, dout)), None
+        args = *inputs, None, None, None, Options(True, scale), *(stored(t.float()) for t in (out, lse, dout)), None
         assert_close(prepared("cudnn", args)(*args), expected, atol=1e-4, rtol=1e-4)
 
 
@@ -167,7 +167,7 @@ def _varlen_forward(q, k, v, q_ends, k_ends, longest_q, longest_k, dropout, caus
     assert scale > 0 and not dropout
     out, lse = torch.full_like(q, 77), q.new_full((q.shape[1], q.shape[0]), 77)
     for rows, keys in _checked_spans(q, k, q_ends, k_ends, longest_q, longest_k):
-        part = reference.forward(q[None, rows], k[None, keys], v[None, keys], None, None, Options(causal, scale))
+        part = reference.forward(q[None, rows], k[None, keys], v[None, keys], None, None, None, Options(causal, scale))
         out[rows], lse[:, rows] = part[0][0], part[1][0].nan_to_num(math.inf, math.inf, math.inf)
     return out, lse, None, None, None
 
@@ -176,7 +176,7 @@ def _varlen_backward(dout, q, k, v, out, lse, q_ends, k_ends, longest_q, longest
     assert lse.is_contiguous() and dout.stride(2) == 1 and not lse.isneginf().any()
     dq, dk, dv = (torch.full_like(t, 77) for t in (q, k, v))
     for rows, keys in _checked_spans(q, k, q_ends, k_ends, longest_q, longest_k):
-        given = q[None, rows], k[None, keys], v[None, keys], None, None, Options(causal, scale)
+        given = q[None, rows], k[None, keys], v[None, keys], None, None, None, Options(causal, scale)
         grads = reference.backward(*given, out[None, rows], lse[None, :, rows], dout[None, rows], None)
         dq[rows], dk[keys], dv[keys] = (each[0] for each in grads)
     return dq, dk, dv
@@ -189,7 +189,7 @@ def varlen(monkeypatch):
     monkeypatch.setattr(operators, "aten_operator", model.get)
 
     def run(inputs, q_ends, k_ends, form, dout):
-        args = *inputs, torch.tensor(q_ends), torch.tensor(k_ends, dtype=torch.int32), form
+        args = *inputs, torch.tensor(q_ends), torch.tensor(k_ends, dtype=torch.int32), None, form
         results = prepared("flash", args)(*args)
         args += (*results, dout, None)
         return *results, *prepared("flash", args)(*args)

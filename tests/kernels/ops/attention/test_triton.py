@@ -113,9 +113,33 @@ def test_decoding_reads_grouped_keys_once(monkeypatch):
 
 @interpreted
 @pytest.mark.parametrize("pass_", PASSES)
+def test_hidden_tiles_are_not_read(monkeypatch, pass_):
+    point = {"pass": pass_, "seq_len": 96, "heads": 1, "head_dim": 16, "dtype": "fp16"}
+    params, key = {"tile": 16, "step": 16, "kv_step": 16, "splits": 1}, torch.arange(96)[None]
+
+    def loads(more, mask=None):
+        seen = run(monkeypatch, point | more, params, lambda args: (*args[:5], mask, *args[6:]))[1]
+        return sum(size == 2 for _, size in seen.loads)  # of tiles, whether or not a mask empties them
+
+    everything = loads({})
+    assert loads({"causal": True, "window": 8}) < 0.5 * everything
+    for mask in (key >= 64, (key < 16) | (key >= 80)):
+        assert loads({"padded": True}, mask) < 0.5 * everything
+
+
+@interpreted
+def test_decoding_reads_only_its_window(monkeypatch):
+    point = {"seq_len": 1, "kv_len": 500, "heads": 4, "kv_heads": 1, "window": 70}
+    problem, seen = run(monkeypatch, point, {"splits": 1})
+    assert seen.moved_bytes() == KERNEL.bytes(problem)
+
+
+@interpreted
+@pytest.mark.parametrize("masks", [{}, {"window": 5, "padded": True}], ids=["plain", "masked"])
+@pytest.mark.parametrize("pass_", PASSES)
 @pytest.mark.parametrize("ends", [[0, 900, 4], [-7, 3, 2**40], [19, 19, 19]])
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_bad_cu_seqlens_stay_in_bounds(monkeypatch, ends, pass_):
+def test_bad_cu_seqlens_stay_in_bounds(monkeypatch, ends, pass_, masks):
     point = {"pass": pass_, "packed": True, "batch": 2, "seq_len": 20, "heads": 1, "head_dim": 16, "causal": True}
     bad = torch.tensor(ends), torch.tensor(ends[::-1])
-    assert run(monkeypatch, point, {"tile": 16}, lambda args: (*args[:3], *bad, *args[5:]))[1].stores
+    assert run(monkeypatch, point | masks, {"tile": 16}, lambda args: (*args[:3], *bad, *args[5:]))[1].stores

@@ -13,7 +13,6 @@ from fusetune_kernels.backends.numba.simd import (
     prefetch,
     store,
     transpose8,
-    where_less,
     zeros,
 )
 from fusetune_kernels.backends.numba.threads import inline, outline

@@ -35,17 +35,20 @@ def _strides(copied: dict[str, bool], tensors: dict[str, Tensor]) -> dict[str, i
 
 
 def prepare(problem: Problem, params: Params, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Launch:
-    g, (q_ends, _, options, *results), device = Sizes.of(q, v), rest, q.device
+    g, (q_ends, _, key_mask, options, *results), device = Sizes.of(q, v), rest, q.device
     tensors = {"q": q, "k": k, "v": v} | ({"dout": results[2]} if results else {})
     copied = {name: params["copy"] and t.stride(3) != 1 for name, t in tensors.items()}
     sequences = 0 if q_ends is None else q_ends.shape[0] - 1
+    window, masked = options.binding_window(g.queries, g.keys), key_mask is not None
     shared = {
         **g._asdict(), **_strides(copied, tensors), "sequences": sequences, "scale": float(options.factor(g.dim)),
         "GROUP": g.group, "DIM": g.dim, "VALUE_DIM": g.value_dim, "CAUSAL": problem["causal"], "TILE": params["tile"],
         "BLOCK": padded(g.dim, params["channels"]), "VALUE_BLOCK": padded(g.value_dim, params["channels"]),
-        "PEEL": params["peel"], "NEGATIVE": options.factor(g.dim) < 0,
+        "PEEL": params["peel"], "NEGATIVE": options.factor(g.dim) < 0, "window": window, "WINDOWED": window > 0,
     }  # fmt: skip
     chunks = triton.cdiv(g.dim, shared["BLOCK"]), triton.cdiv(g.value_dim, shared["VALUE_BLOCK"])
+
+    peel = params["peel"] or masked  # only a loop that is not pipelined can skip a step
 
     @cache
     def with_products(precision: str) -> Launch:
@@ -58,31 +61,37 @@ def prepare(problem: Problem, params: Params, q: Tensor, k: Tensor, v: Tensor, *
             return TritonLaunch(kernel, programs, device, fixed, num_warps=params["warps"], num_stages=params["stages"])
 
         return (
-            _backward(g, params, chunks, bind)
+            _backward(g, params, chunks, bind, peel)
             if problem.pass_ == "backward"
-            else _forward(g, params, chunks, bind, device)
+            else _forward(g, params, chunks, bind, peel, device)
         )
 
     exact, follows_torch = "tf32x3" if params.get("tensor_cores") else "ieee", "tensor_cores" in params
-    if not (follows_torch or sequences or any(copied.values())):
+    if not (follows_torch or sequences or any(copied.values()) or (masked and not key_mask.is_contiguous())):
         return with_products(exact)
     copy_q, copy_k, copy_v, copy_dout = (copied.get(name) for name in ("q", "k", "v", "dout"))
 
-    def launch(q: Tensor, k: Tensor, v: Tensor, q_ends: Any, k_ends: Any, options: Options, *results: Any) -> Any:
+    def launch(
+        q: Tensor, k: Tensor, v: Tensor, q_ends: Any, k_ends: Any, key_mask: Any, options: Options, *results: Any
+    ) -> Any:
         q, k, v = q.contiguous() if copy_q else q, k.contiguous() if copy_k else k, v.contiguous() if copy_v else v
         if copy_dout:
             results = (*results[:2], results[2].contiguous(), results[3])
         if sequences:
             q_ends, k_ends = q_ends.contiguous(), k_ends.contiguous()
+        if masked:
+            key_mask = key_mask.contiguous()
         relaxed = follows_torch and tf32_allowed()
-        return with_products("tf32" if relaxed else exact)(q, k, v, q_ends, k_ends, options, *results)
+        return with_products("tf32" if relaxed else exact)(q, k, v, q_ends, k_ends, key_mask, options, *results)
 
     return launch
 
 
-def _forward(g: Sizes, params: Params, chunks: tuple[int, int], bind: Bind, device: torch.device) -> Launch:
+def _forward(g: Sizes, params: Params, chunks: tuple[int, int], bind: Bind, peel: bool, device: torch.device) -> Launch:
     splits, out_shape, lse_shape = params["splits"], g.out_shape, g.lse_shape
-    attend = bind(attention_forward, g.queries * g.group, chunks[1] * splits, splits=splits, STEP=params["step"])
+    attend = bind(
+        attention_forward, g.queries * g.group, chunks[1] * splits, splits=splits, STEP=params["step"], PEEL=peel
+    )
     rows, channels = math.prod(lse_shape), triton.next_power_of_2(g.value_dim)
     sizes = {"rows": rows, "queries": g.queries, "heads": g.heads, "splits": splits}
     merge = TritonLaunch(
@@ -93,27 +102,32 @@ def _forward(g: Sizes, params: Params, chunks: tuple[int, int], bind: Bind, devi
         num_warps=max(channels // 256, 1),
     )
 
-    def launch(q: Tensor, k: Tensor, v: Tensor, q_ends: Any, k_ends: Any, options: Options) -> tuple[Tensor, Tensor]:
+    def launch(
+        q: Tensor, k: Tensor, v: Tensor, q_ends: Any, k_ends: Any, key_mask: Any, options: Options
+    ) -> tuple[Tensor, Tensor]:
         out, lse = q.new_empty(out_shape), q.new_empty(lse_shape, dtype=torch.float32)
         if splits == 1:
-            attend(q, k, v, q_ends, k_ends, out, lse)
+            attend(q, k, v, q_ends, k_ends, key_mask, out, lse)
         else:
             parts, part_lse = lse.new_empty((splits, *out_shape)), lse.new_empty((splits, *lse_shape))
-            attend(q, k, v, q_ends, k_ends, parts, part_lse)
+            attend(q, k, v, q_ends, k_ends, key_mask, parts, part_lse)
             merge(parts, part_lse, out, lse)
         return out, lse
 
     return launch
 
 
-def _backward(g: Sizes, params: Params, chunks: tuple[int, int], bind: Bind) -> Launch:
+def _backward(g: Sizes, params: Params, chunks: tuple[int, int], bind: Bind, peel: bool) -> Launch:
     splits, most = params["splits"], max(chunks)
-    for_dq = bind(attention_dq, g.queries * g.group, chunks[0], STEP=params["step"])
+    for_dq = bind(attention_dq, g.queries * g.group, chunks[0], STEP=params["step"], PEEL=peel)
     for_dk_dv = bind(attention_dk_dv, g.keys, most * splits, STEP=params["kv_step"], CHUNKS=most, SPLITS=splits)
 
-    def launch(q: Tensor, k: Tensor, v: Tensor, q_ends: Any, k_ends: Any, options: Options, *results: Any) -> Any:
+    def launch(
+        q: Tensor, k: Tensor, v: Tensor, q_ends: Any, k_ends: Any, key_mask: Any, options: Options, *results: Any
+    ) -> Any:
         out, lse, dout, dlse = results
-        dq, given = q.new_empty(q.shape), (q, k, v, q_ends, k_ends, lse.contiguous(), dout, lse.new_empty(lse.shape))
+        dq, delta = q.new_empty(q.shape), lse.new_empty(lse.shape)
+        given = q, k, v, q_ends, k_ends, key_mask, lse.contiguous(), dout, delta
         dk, dv = (t.new_empty(t.shape) if splits == 1 else lse.new_empty((splits, *t.shape)) for t in (k, v))
         for_dq(*given, out.contiguous(), None if dlse is None else dlse.contiguous(), dq)
         for_dk_dv(*given, dk, dv)

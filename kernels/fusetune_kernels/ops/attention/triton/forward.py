@@ -5,12 +5,16 @@ one tile of rows, one chunk of the output's channels, and one split of the keys.
 
 With PEEL the steps that need a mask get a second loop, which is not pipelined: ptxas would serialise Hopper's
 products. Without it one loop branches around the mask, which suits Hopper but costs Ampere a change of layout.
+
+A window or a key mask narrows a tile's range of keys. If the mask leaves holes in that range, every step goes to the
+second loop, which skips those with no real key.
 """
 
 import triton
 import triton.language as tl
 
 from fusetune_kernels.backends.triton.math import dot
+from fusetune_kernels.ops.attention.triton.masks import any_of, clear_steps, hide_unseen, narrowed_range, real_among
 from fusetune_kernels.ops.attention.triton.tiles import (
     LN_2,
     LOG2_E,
@@ -33,15 +37,16 @@ _LEAST_RATE = tl.constexpr(1e-37)  # stands for a scale of 0, which would turn a
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
 def attention_forward(
-    q: tl.tensor, k: tl.tensor, v: tl.tensor, q_ends: tl.tensor, k_ends: tl.tensor, out: tl.tensor, lse: tl.tensor,
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, q_ends: tl.tensor, k_ends: tl.tensor, key_mask: tl.tensor,
+    out: tl.tensor, lse: tl.tensor,
     scale: tl.tensor, batch: tl.tensor, queries: tl.tensor, keys: tl.tensor, kv_heads: tl.tensor,
-    sequences: tl.tensor, tiles: tl.tensor, splits: tl.tensor,
+    sequences: tl.tensor, tiles: tl.tensor, splits: tl.tensor, window: tl.tensor,
     q_batch: tl.tensor, q_seq: tl.tensor, q_head: tl.tensor, q_dim: tl.tensor,
     k_batch: tl.tensor, k_seq: tl.tensor, k_head: tl.tensor, k_dim: tl.tensor,
     v_batch: tl.tensor, v_seq: tl.tensor, v_head: tl.tensor, v_dim: tl.tensor,
     GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr,
     TILE: tl.constexpr, STEP: tl.constexpr, UNIT: tl.constexpr, MATH: tl.constexpr, CAUSAL: tl.constexpr,
-    PEEL: tl.constexpr, NEGATIVE: tl.constexpr,
+    PEEL: tl.constexpr, NEGATIVE: tl.constexpr, WINDOWED: tl.constexpr,
 ) -> None:  # fmt: skip
     """With several splits, `out` and `lse` have a leading axis for them, and `out` is fp32."""
     CHUNKS: tl.constexpr = (VALUE_DIM + VALUE_BLOCK - 1) // VALUE_BLOCK
@@ -64,31 +69,54 @@ def attention_forward(
     v = address(v, entry, k_first, kv_head, v_batch, v_seq, v_head, UNIT)
     held = read(q_rows, live, 0, q_dim, DIM, BLOCK)
 
-    clear, seen = key_range(tile, q_count, k_count, GROUP, TILE, CAUSAL)
-    share = (seen + splits * STEP - 1) // (splits * STEP) * STEP
+    PADDED: tl.constexpr = key_mask is not None
+    NARROWED: tl.constexpr = WINDOWED or PADDED
+    if NARROWED:
+        if PADDED:
+            key_mask += entry.to(tl.int64) * keys + k_first
+        low, opened, clear, seen = narrowed_range(
+            tile, q_count, k_count, key_mask, window, GROUP, TILE, CAUSAL, WINDOWED
+        )
+    else:
+        clear, seen = key_range(tile, q_count, k_count, GROUP, TILE, CAUSAL)
+    share = ((seen - low if NARROWED else seen) + splits * STEP - 1) // (splits * STEP) * STEP
     rate = tl.maximum(tl.abs(tl.cast(scale, tl.float32)) * LOG2_E, _LEAST_RATE)
     sums = tl.zeros((TILE, VALUE_BLOCK), tl.float32)
     top, total = tl.full((TILE,), _LOWEST, tl.float32), tl.zeros((TILE,), tl.float32)
-    low, high = split * share, tl.minimum(split * share + share, seen)
-    edge = tl.maximum(tl.minimum(clear // STEP * STEP, high), low) if PEEL else low
+    low = low + split * share if NARROWED else split * share
+    high = tl.minimum(low + share, seen)
+    if NARROWED and PEEL:
+        inner, edge = clear_steps(low, high, opened, clear, STEP)
+    else:
+        inner, edge = low, tl.maximum(tl.minimum(clear // STEP * STEP, high), low) if PEEL else low
     for MASKED in tl.static_range(0 if PEEL else 1, 2):
-        begin, end = edge if MASKED else low, high if MASKED else edge
-        for start in tl.range(begin, end, STEP, num_stages=1 if PEEL and MASKED else None):
-            real = before(k_count - start, STEP, MASKED)
-            k_rows, v_rows = rows_from(k, start, k_seq, UNIT, STEP), rows_from(v, start, v_seq, UNIT, STEP)
-            if DIM <= BLOCK:
-                scores = dot(held, tl.trans(read(k_rows, real, 0, k_dim, DIM, BLOCK)), None, MATH)
-            else:
-                scores = chunked_products(q_rows, live, q_dim, k_rows, real, k_dim, DIM, BLOCK, MATH)
-            if NEGATIVE:
-                scores = -scores
-            if MASKED and (PEEL or start + STEP > clear):
-                scores = hide(scores, clear - start, tile, GROUP, CAUSAL)
-            new_top = tl.maximum(top, tl.max(scores, 1) * rate)
-            weights, kept = tl.exp2(scores * rate - new_top[:, None]), tl.exp2(top - new_top)
-            top, total = new_top, total * kept + tl.sum(weights, 1)
-            values = read(v_rows, real, chunk * VALUE_BLOCK, v_dim, VALUE_DIM, VALUE_BLOCK)
-            sums = dot(weights.to(values.dtype), values, sums * kept[:, None], MATH)
+        begin, end = edge if MASKED else inner, high if MASKED else edge
+        if MASKED and WINDOWED and PEEL:
+            begin -= inner - low  # the steps before the clear ones come first
+        for step in tl.range(begin, end, STEP, num_stages=1 if PEEL and MASKED else None):
+            start = tl.where(step < edge, step - edge + inner, step) if MASKED and WINDOWED and PEEL else step
+            real = before((seen if NARROWED else k_count) - start, STEP, MASKED)
+            if MASKED and NARROWED:
+                real = real_among(key_mask, start, real)
+            if not (MASKED and PADDED) or any_of(real):
+                k_rows, v_rows = rows_from(k, start, k_seq, UNIT, STEP), rows_from(v, start, v_seq, UNIT, STEP)
+                if DIM <= BLOCK:
+                    scores = dot(held, tl.trans(read(k_rows, real, 0, k_dim, DIM, BLOCK)), None, MATH)
+                else:
+                    scores = chunked_products(q_rows, live, q_dim, k_rows, real, k_dim, DIM, BLOCK, MATH)
+                if NEGATIVE:
+                    scores = -scores
+                if MASKED and NARROWED:
+                    if PEEL or (start < opened) | (start + STEP > clear):
+                        ahead = token + (k_count - q_count - start)
+                        scores = hide_unseen(scores, ahead, real, window, CAUSAL, WINDOWED)
+                elif MASKED and (PEEL or start + STEP > clear):
+                    scores = hide(scores, clear - start, tile, GROUP, CAUSAL)
+                new_top = tl.maximum(top, tl.max(scores, 1) * rate)
+                weights, kept = tl.exp2(scores * rate - new_top[:, None]), tl.exp2(top - new_top)
+                top, total = new_top, total * kept + tl.sum(weights, 1)
+                values = read(v_rows, real, chunk * VALUE_BLOCK, v_dim, VALUE_DIM, VALUE_BLOCK)
+                sums = dot(weights.to(values.dtype), values, sums * kept[:, None], MATH)
 
     empty, entry = total == 0, split.to(tl.int64) * batch + entry
     total = tl.where(empty, 1.0, total)

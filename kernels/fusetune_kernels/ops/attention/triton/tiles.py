@@ -11,7 +11,7 @@ LN_2 = tl.constexpr(0.6931471805599453)
 # Nothing that changes with a length may make Triton compile again. So strides come divided by a constant UNIT, which
 # also tells the compiler that rows of 72 or 40 channels are aligned.
 STEPS = [f"{name}_{axis}" for name in ("q", "k", "v", "dout") for axis in ("batch", "seq", "head")]
-UNSPECIALISED = ["batch", "queries", "keys", "kv_heads", "sequences", "tiles", "splits", *STEPS]
+UNSPECIALISED = ["batch", "queries", "keys", "kv_heads", "sequences", "tiles", "splits", "window", *STEPS]
 
 
 @triton.jit
