@@ -54,6 +54,7 @@ USERS = {
     ),
 }
 NAMES = (*BUILT_IN, *USERS)
+VARIANTS = {"pair": ("rope", {"key_heads": 2})}  # calls with other arguments and results than the kernel's usual
 
 
 class Subject:
@@ -63,11 +64,12 @@ class Subject:
     """
 
     def __init__(self, name, device="cpu"):
+        name, point = VARIANTS.get(name, (name, {}))
         self.kernel = kernel = USERS.get(name) or find_kernel(name)
         small = {axis.name: min(axis.default, 4) for axis in kernel.axes if axis.role == "size" and axis.default > 1}
         fp32 = {axis.name: "fp32" for axis in kernel.axes if axis.name == "dtype"}
         self.args = kernel.make_inputs(
-            kernel.problem(small | fp32), torch.device(device if name in BUILT_IN else "cpu")
+            kernel.problem(small | fp32 | point), torch.device(device if name in BUILT_IN else "cpu")
         )
         floating = [at for at, arg in enumerate(self.args) if torch.is_tensor(arg) and arg.is_floating_point()]
         self.places = [at for at in floating if self._is_covered(at)]

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fusetune_core.errors import FusetuneWarning
-from support.conformance import NAMES, USERS, Subject
+from support.conformance import NAMES, USERS, VARIANTS, Subject
 
 
 @pytest.fixture(autouse=True)
@@ -18,7 +18,7 @@ def _no_fallback():
     torch.compiler.reset()
 
 
-@pytest.fixture(params=NAMES)
+@pytest.fixture(params=[*NAMES, *(pytest.param(name, marks=pytest.mark.full) for name in VARIANTS)])
 def subject(request):
     """Each kernel. With the fixture `under` it is each implementation of the built-in ones."""
     if "under" not in request.fixturenames:

@@ -118,6 +118,8 @@ GRAPHS = {
 @pytest.mark.parametrize("how", DERIVATIVES)
 def test_derivatives(trainable, how):
     trainable.ours(*trainable.inputs)
+    if (trainable.kernel.name, how) == ("glu", "a tangent in backward"):
+        trainable.args = *trainable.args[:-1], "gelu"  # PyTorch's own SiLU refuses it
     expected = DERIVATIVES[how](trainable.theirs, trainable.inputs)
     agree(DERIVATIVES[how](trainable.ours, trainable.inputs), expected)
     # A graph calls the operator, and not the code that routes an eager call.
