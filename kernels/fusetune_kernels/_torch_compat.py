@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 from torch.utils import _pytree as pytree  # noqa: F401 (torch has no public module that walks nested arguments)
 
 Tensor = torch.Tensor
+_modules = torch.nn.modules.module
 
 MISSING: list[str] = []  # the names that this torch lacks
 
@@ -169,3 +170,25 @@ def functional_collectives() -> Any:
     import torch.distributed._functional_collectives as collectives
 
     return collectives
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling `module` runs any hook, its own or a global one."""
+    try:
+        return bool(
+            module._forward_hooks
+            or module._forward_pre_hooks
+            or module._backward_hooks
+            or module._backward_pre_hooks
+            or _modules._global_forward_hooks
+            or _modules._global_forward_pre_hooks
+            or _modules._global_backward_hooks
+            or _modules._global_backward_pre_hooks
+        )
+    except AttributeError:  # if unknown, every module is called
+        return True
+
+
+def edits(t: Tensor) -> int | None:
+    """How often `t` has been written in place, or None if nothing counts that."""
+    return None if t.is_inference() else getattr(t, "_version", None)

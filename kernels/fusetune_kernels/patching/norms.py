@@ -1,11 +1,10 @@
 """Recognises a norm by what it computes, and gives it a fused `forward`."""
 
 import copy
-import functools
 import inspect
 from collections.abc import Callable
 from numbers import Real
-from types import FunctionType, NoneType
+from types import NoneType
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +13,7 @@ from fusetune_core.errors import InputError
 from fusetune_kernels.ops.norm import reference
 from fusetune_kernels.ops.norm.api import fused_layer_norm, is_widened, rms_norm
 from fusetune_kernels.ops.norm.arguments import ROUNDINGS, Options
-from fusetune_kernels.patching.classes import Different, Module, agree
+from fusetune_kernels.patching.classes import Different, Module, agree, compiling, disguised, has_settings, settings_of
 
 Tensor = torch.Tensor
 
@@ -27,6 +26,15 @@ _DTYPES = (  # of the input and of the parameters
     (torch.bfloat16, torch.float32),
     (torch.float32, torch.bfloat16),
 )
+_ANY_WIDTH = (-1,)
+_TRIAL_WIDTH = (1030,)  # no usual group size divides it
+
+
+class Sum(NamedTuple):
+    """Given to a patched RMSNorm in place of `a + b`. It then returns its output and that sum."""
+
+    a: Any
+    b: Any
 
 
 class Recipe(NamedTuple):
@@ -48,10 +56,11 @@ def looks_like_one(module: Module) -> bool:
 
 def recognise(module: Module) -> Recipe:
     forward = type(module).forward
-    if forward is torch.nn.LayerNorm.forward:
-        return Recipe("layer_norm")
-    if forward is torch.nn.RMSNorm.forward:
-        return Recipe("rms_norm")
+    if getattr(forward, "__globals__", None) is vars(torch.nn.modules.normalization):  # no library has replaced it
+        if forward is torch.nn.LayerNorm.forward:
+            return Recipe("layer_norm")
+        if forward is torch.nn.RMSNorm.forward:
+            return Recipe("rms_norm")
     if len(inspect.signature(forward).parameters) != 2:
         raise Different("its forward takes more than the input")
     extra = {name for name, _ in (*module.named_parameters(), *module.named_buffers())} - {"weight", "bias"}
@@ -66,34 +75,34 @@ def recognise(module: Module) -> Recipe:
     recipes = [Recipe("layer_norm", "once", eps, False)]
     if bias is None:
         recipes += [Recipe("rms_norm", rounding, eps, False) for rounding in ROUNDINGS]
+    # ZeRO-3 keeps a parameter empty between calls.
+    shape = tuple(weight.shape if weight.numel() else getattr(weight, "ds_shape", _ANY_WIDTH))
     for dtypes in _DTYPES:
         try:
-            recipes = _survivors(module, recipes, *dtypes)
+            recipes = _survivors(module, recipes, _TRIAL_WIDTH if shape == _ANY_WIDTH else shape, *dtypes)
         except Exception as error:
             if dtypes[0] == dtypes[1]:  # a module that refuses mixed dtypes is never given them
                 raise Different(f"it failed on a test input: {type(error).__name__}: {error}") from None
     if not recipes:
         raise Different("its results differ from those of RMSNorm and LayerNorm, in value or in rounding")
-    settings = {name: value for name, value in vars(module).items() if name != eps and _is_setting(name, value)}
+    settings = {name: value for name, value in settings_of(module).items() if name != eps}
     if bias is None and (hasattr(module, "bias") or recipes[0].kernel == "layer_norm"):
         settings["bias"] = None
-    return recipes[0]._replace(shape=tuple(weight.shape), settings=tuple(settings.items()))
+    return recipes[0]._replace(shape=shape, settings=tuple(settings.items()))
 
 
-def _is_setting(name: str, value: Any) -> bool:
-    parts = value if isinstance(value, tuple) else (value,)
-    plain = all(isinstance(part, int | float | str | torch.dtype | None) for part in parts)
-    return plain and name != "training" and not name.startswith("_")
-
-
-def _survivors(module: Any, recipes: list[Recipe], dtype: torch.dtype, weight_dtype: torch.dtype) -> list[Recipe]:
+def _survivors(
+    module: Any, recipes: list[Recipe], shape: tuple[int, ...], dtype: torch.dtype, weight_dtype: torch.dtype
+) -> list[Recipe]:
     """The recipes that agree with a copy of the module that has random parameters. Hooks are not run."""
-    generator, shape = torch.Generator().manual_seed(0), tuple(module.weight.shape)
+    generator = torch.Generator().manual_seed(0)
     twin = copy.copy(module)
     for name in ("weight", "bias"):
         if (old := getattr(module, name, None)) is not None:  # `setattr` would reach the table that the two share
-            vars(twin)[name] = torch.randn(old.shape, generator=generator, dtype=torch.float32).to(weight_dtype)
-    rows = max(4, 256 // module.weight.numel())
+            vars(twin)[name] = torch.randn(
+                old.shape if old.numel() else shape, generator=generator, dtype=torch.float32
+            ).to(weight_dtype)
+    rows = max(4, 256 // max(1, twin.weight.numel()))
     for training, lead in ((True, (4, rows)), (False, (4, 2, rows))):
         twin.training = training
         # A mean shows whether it is subtracted, tiny rows show where epsilon goes, and large ones show any clamping.
@@ -124,18 +133,21 @@ def _same(actual: Any, expected: Tensor, x: Tensor, scales: Tensor) -> bool:
 def make_forward(original: Any, recipe: Recipe) -> Callable[..., Any]:
     """A call that the probe says nothing of, or that the kernel refuses, goes to the module's own `forward`."""
     kernel, rounding, eps_name, own_shape, probed_shape, settings = recipe
-    centered = kernel == "layer_norm"
+    centered, probed = kernel == "layer_norm", original.forward
 
     def as_probed(module: Any, x: Tensor, weight: Any, eps: Any) -> bool:
-        for name, then in settings:
-            now = getattr(module, name, None)
-            if type(now) is not type(then) or now != then:
-                return False
+        if eps is None or not isinstance(weight, Tensor) or (settings and not has_settings(module, settings)):
+            return False
         if not x.is_cpu and is_widened(centered, x, rounding):  # autocast may or may not widen the module's formula
             return False
-        return eps is not None and isinstance(weight, Tensor) and (probed_shape is None or weight.shape == probed_shape)
+        return (
+            weight.shape == probed_shape or probed_shape is None or (probed_shape == _ANY_WIDTH and weight.dim() == 1)
+        )
 
-    def fused(module: Any, x: Any) -> Any:
+    def fused(module: Any, x: Any, residual: Any = None) -> Any:
+        """Returns None for a call that is not the kernel's."""
+        if compiling() or original.forward is not probed:
+            return None
         if isinstance(x, Tensor) and x.dtype is not torch.float64 and not x.is_nested:
             weight, eps = module.weight, getattr(module, eps_name)
             try:
@@ -143,20 +155,30 @@ def make_forward(original: Any, recipe: Recipe) -> Callable[..., Any]:
                     shape = module.normalized_shape if own_shape else weight.shape
                     if centered:
                         return fused_layer_norm(x, shape, weight, getattr(module, "bias", None), eps)
-                    return rms_norm(x, shape, weight, eps, None, rounding)
+                    return rms_norm(x, shape, weight, eps, residual, rounding)
             except InputError:
                 if x.is_quantized:  # `convert` goes by a module's exact class, so it has left this one in floats
                     raise InputError("a patched norm cannot be quantized: call patch_model after `convert`") from None
-        return original.forward(module, x)
+        return None
+
+    def run(module: Any, x: Any) -> Any:
+        if type(x) is not Sum:
+            out = fused(module, x)
+            return original.forward(module, x) if out is None else out
+        a, b = x
+        # Other tensors, such as DTensors and nested ones, may need more of an addition than the kernel does.
+        plain = type(a) is type(b) is Tensor and a.dtype is b.dtype and not (a.is_nested or b.is_nested)
+        if plain and a.shape == b.shape and (both := fused(module, a, b)) is not None:
+            return both
+        total = a + b
+        return run(module, total), total
 
     def forward(self: Any, x: Any = None, /, **named: Tensor) -> Any:
         if x is None:
             (x,) = named.values()
-        return fused(self, x)
+        return run(self, x)
 
-    # As a wrapper it has the original's signature, for torch.fx and torch.export. TorchScript compiles the source of
-    # what is wrapped, in the wrapper's globals, so a scripted module is the original one.
-    space = getattr(inspect.unwrap(original.forward), "__globals__", {})
-    code = forward.__code__.replace()  # Dynamo keeps compiled frames by code object, for one set of globals
-    wrapper = FunctionType(code, space, None, forward.__defaults__, forward.__closure__)
-    return functools.update_wrapper(wrapper, original.forward)
+    made: Any = disguised(forward, probed)
+    if not centered:
+        made.sum_taker = made  # a wrapper copies the attribute, but is not its value
+    return made

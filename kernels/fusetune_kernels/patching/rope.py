@@ -4,18 +4,19 @@ transformers shares one `apply_rotary_pos_emb` among all the models of a family,
 class gets a copy of `forward` whose code reads another global name instead.
 """
 
+import ast
 import inspect
 from collections.abc import Callable
-from types import CellType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
 
 from fusetune_core.errors import InputError
 from fusetune_kernels.ops.rope import reference
-from fusetune_kernels.ops.rope.api import rotate_heads_first
+from fusetune_kernels.ops.rope.api import rotate_pair
 from fusetune_kernels.ops.rope.arguments import Options
-from fusetune_kernels.patching.classes import Different, Module, agree
+from fusetune_kernels.patching import source
+from fusetune_kernels.patching.classes import Different, Module, agree, probing, redecorated, switch
 
 Tensor = torch.Tensor
 
@@ -34,9 +35,11 @@ class Recipe(NamedTuple):
     kernel: str = "rope"
 
 
+_probed: dict[Any, Recipe | None] = {}  # by function, since a library may replace a file's at any time
+
+
 def looks_like_one(module: Module) -> bool:
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-    return code is not None and any(name.startswith("apply_") and "rot" in name for name in code.co_names)
+    return any(name.startswith("apply_") and "rot" in name for name in source.names_in(type(module).forward))
 
 
 def recognise(module: Module) -> Recipe:
@@ -44,10 +47,34 @@ def recognise(module: Module) -> Recipe:
     function = forward.__globals__.get(_NAME)
     if _NAME not in forward.__code__.co_names or function is None or hasattr(module, _NAME):
         raise Different(f"it does not call its file's {_NAME}")
-    for interleaved in (False, True):
-        if _same(function, interleaved, 16):
-            return Recipe(interleaved, _same(function, interleaved, 4))
-    raise Different(f"its {_NAME} differs from RoPE on (q, k, cos, sin), in value or in rounding")
+    _require_a_call(module)
+    if (recipe := _probe(function)) is None:
+        raise Different(f"its {_NAME} differs from RoPE on (q, k, cos, sin), in value or in rounding")
+    return recipe
+
+
+def _require_a_call(module: Module) -> None:
+    try:
+        nodes = list(source.Reading(module).reached())
+    except Different:  # the swap itself needs no source
+        return
+    calls = [node for node in nodes if isinstance(node, ast.Call) and source.is_name(node.func, _NAME)]
+    if not any(source.is_name(node, _NAME) for node in nodes):
+        raise Different(f"with its settings, it never calls {_NAME}")
+    if calls and not any(map(_gives_four_arguments, calls)):
+        raise Different(f"it calls {_NAME} with other arguments than (q, k, cos, sin)")
+
+
+def _gives_four_arguments(call: ast.Call) -> bool:
+    return not call.keywords and (len(call.args) == 4 or any(isinstance(each, ast.Starred) for each in call.args))
+
+
+def _probe(function: Callable[..., Any]) -> Recipe | None:
+    if function not in _probed:
+        with probing():
+            pairing = next((each for each in (False, True) if _same(function, each, 16)), None)
+            _probed[function] = None if pairing is None else Recipe(pairing, _same(function, pairing, 4))
+    return _probed[function]
 
 
 def _same(function: Callable[..., Any], interleaved: bool, rot: int) -> bool:
@@ -83,39 +110,34 @@ def _as_probed(partial: bool, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) ->
     )
 
 
-def _fused(original: Callable[..., Any], interleaved: bool, partial: bool) -> Callable[..., Any]:
+def _fused(space: dict[str, Any], recipe: Recipe) -> Callable[..., Any]:
+    interleaved, partial, _ = recipe
+
     def apply(*args: Any, **named: Any) -> Any:
-        if len(args) == 4 and not named and _as_probed(partial, *args):
+        own = space[_NAME]
+        if len(args) == 4 and not named and _probed.get(own) == recipe and _as_probed(partial, *args):
             q, k, cos, sin = args
             if q.dtype != cos.dtype:  # under autocast the tables are fp32, and so is the model's product
                 q, k = q.float(), k.float()
             try:
-                return rotate_heads_first(q, cos, sin, interleaved), rotate_heads_first(k, cos, sin, interleaved)
+                return rotate_pair(q, k, cos, sin, interleaved)
             except InputError:  # the model's own function may accept more
-                return original(*args)
-        return original(*args, **named)
+                pass
+        return own(*args, **named)
 
     return apply
 
 
 def make_forward(original: Any, recipe: Recipe) -> Callable[..., Any]:
-    space = inspect.unwrap(original.forward).__globals__
-    name = f"_fusetune_rope_{id(space[_NAME])}_{recipe.interleaved:d}{recipe.partial:d}"
-    space.setdefault(name, _fused(space[_NAME], recipe.interleaved, recipe.partial))
-    return _renamed(original.forward, name)
+    space = getattr(inspect.unwrap(original.forward), "__globals__", {})
+    if _NAME not in space:
+        raise Different(f"it does not call its file's {_NAME}")
+    _probe(space[_NAME])
+    name = f"_fusetune_rope_{recipe.interleaved:d}{recipe.partial:d}"
+    space.setdefault(name, _fused(space, recipe))
 
+    def renamed(function: Any) -> tuple[Any, Any]:
+        names = tuple(name if each == _NAME else each for each in function.__code__.co_names)
+        return function.__code__.replace(co_names=names), function.__closure__
 
-def _renamed(function: Any, name: str) -> FunctionType:
-    """A copy of `function`, inside copies of its decorators, that reads the global `name` in place of ours."""
-    code, cells, inner = function.__code__, function.__closure__, getattr(function, "__wrapped__", None)
-    if inner is None:
-        code = code.replace(co_names=tuple(name if each == _NAME else each for each in code.co_names))
-    elif any(cell.cell_contents is inner for cell in cells or ()):
-        new_inner = _renamed(inner, name)
-        cells = tuple(CellType(new_inner) if cell.cell_contents is inner else cell for cell in cells)
-    else:
-        raise Different("its forward has a decorator that cannot be copied")
-    made = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, cells)
-    made.__kwdefaults__, made.__annotations__ = function.__kwdefaults__, function.__annotations__
-    made.__dict__.update(function.__dict__, **({} if inner is None else {"__wrapped__": new_inner}))
-    return made
+    return switch(original, redecorated(original.forward, renamed))

@@ -322,7 +322,7 @@ def test_a_trace_passes_its_own_check(how):
 
 
 @pytest.mark.parametrize("how", ["patched", "fused"])
-def test_dynamic_shapes_compile_to_one_graph_on_the_kernels(how):
+def test_dynamic_shapes_compile_to_one_graph(how):
     torch.compiler.reset()
     graphs = []
     model = torch.compile(
@@ -331,7 +331,7 @@ def test_dynamic_shapes_compile_to_one_graph_on_the_kernels(how):
     for x in (X, X[:2, :4].contiguous()):
         with fk.trace() as calls:
             same(step(model, x), step(build(), x))
-        assert forward_calls(calls) == 3
+        assert forward_calls(calls) == (3 if how == "fused" else 0)  # a patched norm is left to the compiler
     assert len(graphs) == 1
     same(step(torch.compile(ours(how), backend="aot_eager", dynamic=True, fullgraph=True)), step(build()))
 
@@ -341,9 +341,10 @@ def test_modules_that_compile_themselves(patch_first):
     torch.compiler.reset()
     model = patched(build()) if patch_first else build()
     on_each_norm(lambda norm: norm.compile(backend="aot_eager"))(model)(X)
+    same(step(patched(model)), step(build()))
     with fk.trace() as calls:
-        same(step(patched(model)), step(build()))
-    assert forward_calls(calls) == 3
+        same(step(model), step(build()))
+    assert forward_calls(calls) == 0
 
 
 def test_a_compiled_model_sees_a_later_change():

@@ -7,7 +7,6 @@ from collections import Counter
 
 import pytest
 import torch
-import transformers
 from torch import nn
 from torch.testing import assert_close
 
@@ -16,66 +15,76 @@ from fusetune_core.errors import InputError
 from fusetune_core.lookup import MAX_DISTANCE, distance
 from fusetune_kernels.export import decompose
 from fusetune_kernels.registry import BUILT_IN, find_kernel
+from support.models import PACKED, PADDED, TOKENS, build, kernels, patched, same, same_step, step
 
-TINY = {
-    "vocab_size": 97,
-    "hidden_size": 64,
-    "intermediate_size": 48,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 16,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-}
+LLAMA = {"rms_norm": 5, "rope": 2, "glu": 2, "attention": 1, "cross_entropy": 1}
 SWAPS = {
-    "llama": {"rms_norm": 5, "rope": 2},
-    "mistral": {"rms_norm": 5, "rope": 2},
-    "qwen2": {"rms_norm": 5, "rope": 2},
-    "qwen3": {"rms_norm": 9, "rope": 2},
-    "gemma": {"rms_norm": 5, "rope": 2},
-    "gemma2": {"rms_norm": 9, "rope": 2},
-    "gpt_neox": {"layer_norm": 5, "rope": 2},
-    "gpt2": {"layer_norm": 5},
+    "llama": LLAMA,
+    "mistral": LLAMA,
+    "qwen2": LLAMA,
+    "qwen3": LLAMA | {"rms_norm": 9},
+    "gemma": LLAMA,
+    "gemma2": LLAMA | {"rms_norm": 9, "attention": 0},
+    "gemma3_text": LLAMA | {"rms_norm": 13},
+    "phi3": LLAMA,
+    "olmo2": LLAMA | {"rms_norm": 9, "rope": 0},
+    "granite": LLAMA,
+    "cohere": LLAMA | {"rms_norm": 0, "layer_norm": 3, "rope": 0},
+    "mixtral": LLAMA,
+    "deepseek_v3": LLAMA | {"rms_norm": 9, "rope": 0, "glu": 3},
+    "gpt_oss": {"rms_norm": 5, "cross_entropy": 1},
+    "gpt_neox": {"layer_norm": 5, "rope": 2, "attention": 1, "cross_entropy": 1},
+    "gpt2": {"layer_norm": 5, "attention": 1, "cross_entropy": 1},
+    "bert": {"layer_norm": 6, "attention": 1},
+    "t5": {"glu": 4},
 }
-TOKENS = torch.randint(3, 97, (2, 4), generator=torch.Generator().manual_seed(0))
-POSITIONS = torch.tensor([[0, 1, 2, 3], [0, 1, 0, 1]])
-
-
-def build(family, dtype=torch.float32):
-    torch.manual_seed(0)
-    sizes = {name: n for name, n in TINY.items() if not family.startswith("gpt") or name != "num_key_value_heads"}
-    model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(family, **sizes), dtype=dtype
-    )
-    for parameter in model.parameters():
-        nn.init.normal_(parameter, std=0.5 if parameter.dim() == 1 else 0.1)
-    return model.eval()
-
-
-def step(model):
-    model.zero_grad()
-    with fk.trace() as calls:
-        result = model(TOKENS, position_ids=POSITIONS, labels=TOKENS)
-        result.loss.backward()
-    return result.logits, {name: each.grad for name, each in model.named_parameters()}, calls
 
 
 @pytest.mark.parametrize("family", SWAPS)
-def test_logits_gradients_and_tokens_are_kept(family):
-    model = build(family)
-    *before, _ = step(model)
-    tokens = model.generate(TOKENS, max_new_tokens=4, do_sample=False)
+def test_the_report_is_true_and_the_results_are_kept(family):
+    model, plain = build(family), build(family)
     parameters, keys = list(model.parameters()), list(model.state_dict())
-    report = fk.patch_model(model)
-    assert (Counter(report.values()), report.skipped) == (SWAPS[family], {})
-    *after, calls = step(model)
-    assert_close(after, before, rtol=1e-4, atol=1e-5)
-    assert {call.problem.kernel for call in calls} == set(SWAPS[family])
-    assert torch.equal(model.generate(TOKENS, max_new_tokens=4, do_sample=False), tokens)
+    report = fk.patch_model(model, loss=True)
+    assert Counter(report.values()) == +Counter(SWAPS[family]), str(report)
+    for inputs in ({}, PADDED) if family in ("bert", "t5") else ({}, PADDED, PACKED):
+        assert same_step(model, plain, **inputs) == set(report.values())
+    unlabelled = {"decoder_input_ids": TOKENS} if family == "t5" else {}
+    with fk.trace() as calls:
+        same(model(TOKENS, **unlabelled).logits, plain(TOKENS, **unlabelled).logits)
+    made = Counter(call.problem.kernel for call in calls)
+    assert all(
+        made[kernel] == count for kernel, count in SWAPS[family].items() if kernel.endswith(("norm", "rope", "glu"))
+    )
     assert list(map(id, model.parameters())) == list(map(id, parameters))
     assert list(model.state_dict()) == keys
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "reason"),
+    [
+        ("deepseek_v3", "model.layers.0.self_attn", "never calls apply_rotary_pos_emb"),
+        ("gemma2", "model", "caps its scores"),
+        ("gpt_oss", "model", "has sinks"),
+        ("t5", "encoder", "adds a bias"),
+        ("bert", "", "loss does not go"),
+    ],
+)
+def test_the_report_gives_the_reason(family, name, reason):
+    assert reason in fk.patch_model(build(family), loss=True).skipped[name]
+
+
+def test_a_rope_is_swapped_where_the_settings_reach_it():
+    model = build("deepseek_v3", rope_interleave=False)
+    assert len(fk.patch_model(model, only="rope")) == 2
+    assert same_step(model, build("deepseek_v3", rope_interleave=False)) == {"rope"}
+    assert list(fk.patch_model(build("smollm3", no_rope_layers=[1, 0]), only="rope")) == ["model.layers.0.self_attn"]
+
+
+@pytest.mark.parametrize(
+    ("only", "expected"), [("swiglu", {"glu"}), ("glu", {"glu"}), ("geglu", set()), ("attention", {"attention"})]
+)
+def test_only_one_kind(only, expected):
+    assert same_step(patched(build("llama"), only=only), build("llama")) == expected
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma", "gpt_neox"])
@@ -83,9 +92,9 @@ def test_logits_gradients_and_tokens_are_kept(family):
 def test_half_precision_keeps_the_models_own_rounding(family, autocast):
     model = build(family, torch.float32 if autocast else torch.bfloat16)
     with torch.autocast("cpu", enabled=autocast):
-        before = model(TOKENS, position_ids=POSITIONS).logits
-        fk.patch_model(model)
-        after = model(TOKENS, position_ids=POSITIONS).logits
+        before = model(TOKENS, **PACKED).logits
+        fk.patch_model(model, only=["rms_norm", "layer_norm", "residual", "rope", "glu"])
+        after = model(TOKENS, **PACKED).logits
     assert after.dtype == before.dtype
     assert (after == before).float().mean() > 0.95
 
@@ -93,12 +102,12 @@ def test_half_precision_keeps_the_models_own_rounding(family, autocast):
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gemma", "gpt_neox", "gpt2"])
 def test_a_config_file_gives_the_problems_that_the_model_meets(family):
     model = build(family, torch.bfloat16)
-    fk.patch_model(model)
+    fk.patch_model(model, only=["rms_norm", "layer_norm", "rope"])
     with fk.trace() as calls:
         model(TOKENS)
     config = model.config.to_dict()
     derived = {
-        kernel.problem({"dtype": "bf16", "seq_len": 4, "batch": 2} | dict(zip(sweep, values, strict=True)))
+        kernel.problem({"dtype": "bf16", "seq_len": 6, "batch": 2} | dict(zip(sweep, values, strict=True)))
         for kernel in map(find_kernel, BUILT_IN)
         for sweep in kernel.from_model(config)
         for values in itertools.product(*sweep.values())
@@ -108,11 +117,15 @@ def test_a_config_file_gives_the_problems_that_the_model_meets(family):
 
 
 def test_other_models_are_not_affected():
-    first, second = build("llama"), build("llama")
-    fk.patch_model(first)
-    assert step(first)[2]
-    assert step(second)[2] == step(build("llama"))[2] == []
-    assert fk.patch_model(first) == {}
+    first = build("llama")
+    second = type(first)(first.config)
+    fk.patch_model(first, loss=True)
+    assert step(first)[1]
+    assert second.config._attn_implementation == "sdpa"
+    assert first.config is first.model.layers[0].self_attn.config
+    for other in (second, build("llama"), type(second)(first.config)):
+        assert step(other, **PADDED)[1] == []
+    assert fk.patch_model(first, loss=True) == {}
 
 
 def test_only_hooks_copies_and_the_meta_device():
@@ -126,24 +139,40 @@ def test_only_hooks_copies_and_the_meta_device():
     real = build("llama")
     model.load_state_dict(real.state_dict(), assign=True)
     model.model.rotary_emb = real.model.rotary_emb
-    assert_close(step(model)[0], step(real)[0])
+    same_step(model, real)
     assert seen == [1]
-    fk.patch_model(real)
+    fk.patch_model(real, loss=True)
     for twin in (copy.deepcopy(real), pickle.loads(pickle.dumps(real))):
-        assert len(step(twin)[2]) == len(step(real)[2]) > 0
+        assert step(twin)[1] == step(real)[1] != []
     with pytest.raises(InputError, match="Did you mean 'rms_norm'"):
         fk.patch_model(real, only="rmsnorm")
 
 
-def test_a_patched_model_compiles_whole():
-    model = build("llama")
-    expected = model(TOKENS, use_cache=False).logits
-    fk.patch_model(model)
-    with fk.trace() as calls:
-        assert_close(
-            torch.compile(model, backend="aot_eager", fullgraph=True)(TOKENS, use_cache=False).logits, expected
-        )
-    assert Counter(call.problem.kernel for call in calls) == {"rms_norm": 5, "rope": 4}
+@pytest.mark.parametrize(
+    ("family", "inputs", "expected"),
+    [
+        ("mistral", PADDED, {"attention", "cross_entropy"}),
+        pytest.param("llama", {}, {"attention", "cross_entropy"}, marks=pytest.mark.full),
+        pytest.param("llama", PADDED, {"attention", "cross_entropy"}, marks=pytest.mark.full),
+        pytest.param("gemma2", PADDED, {"cross_entropy"}, marks=pytest.mark.full),
+        pytest.param("llama", PACKED, {"cross_entropy"}, marks=pytest.mark.full),
+    ],
+)
+def test_a_patched_model_compiles_whole_and_leaves_pointwise_code_to_the_compiler(family, inputs, expected):
+    torch.compiler.reset()
+    model = patched(build(family, num_hidden_layers=1), loss=True)
+    model.compile(backend="aot_eager", fullgraph=True)
+    assert same_step(model, build(family, num_hidden_layers=1), **inputs) == expected
+
+
+@pytest.mark.full
+def test_layers_that_are_compiled_one_by_one_and_checkpointed():
+    torch.compiler.reset()
+    model = patched(build("mistral")).train()
+    model.gradient_checkpointing_enable()
+    for layer in model.model.layers:
+        layer.compile(backend="aot_eager", fullgraph=True)
+    assert same_step(model, build("mistral"), use_cache=False, **PADDED) == {"attention", "rms_norm"}
 
 
 @pytest.mark.parametrize("family", ["cohere", "olmo2", "glm"])
@@ -264,7 +293,7 @@ def test_a_parametrized_attention_module_is_patched():
     nn.utils.parametrize.remove_parametrizations(module, "scale")
     with fk.trace() as calls:
         assert_close(module(*inputs), expected)
-    assert len(calls) == 2
+    assert kernels(calls) == {"rope"}
 
 
 @pytest.mark.parametrize("strict", [False, True])
