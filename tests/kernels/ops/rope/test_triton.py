@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from fusetune.measure.check.expected import outputs_of
 from fusetune_kernels.ops.rope.description import KERNEL
 from support.implementations import HAS_GPU
 from support.interpreter import traffic
@@ -51,7 +52,7 @@ def run(point, change=lambda args: args):
     args = change(KERNEL.make_inputs(problem, torch.device("cpu")))
     with traffic() as seen:
         out = KERNEL.prepare(problem, KERNEL.default(problem, DEVICES["sm_90"]), *args)(*args)
-    assert seen.stray(out, *(arg for arg in args if isinstance(arg, torch.Tensor))) == 0
+    assert seen.stray(*outputs_of(out, ()), *(arg for arg in args if isinstance(arg, torch.Tensor))) == 0
     return problem, args, seen
 
 
@@ -69,3 +70,10 @@ def test_bad_cu_seqlens_and_offsets_stay_in_bounds(ends):
     bad = torch.tensor(ends, dtype=torch.int32), torch.tensor([-50, 10**9])
     _, _, seen = run({"variant": "packed", "seq_len": 6, "heads": 2}, lambda args: (*args[:3], *bad, args[5]))
     assert seen.stores
+
+
+@interpreted
+@pytest.mark.parametrize("key_heads", [2, 40])
+def test_q_and_k_share_their_angles_and_stay_in_bounds(key_heads):
+    problem, args, seen = run({"seq_len": 3, "batch": 2, "heads": 12, "key_heads": key_heads, "head_dim": 96})
+    assert seen.moved_bytes(args[1]) == KERNEL.bytes(problem)
