@@ -82,7 +82,7 @@ def test_a_model_gives_its_shapes_and_dtype(tmp_path, config):
     (tmp_path / "config.json").write_text(json.dumps(config))
     found = problems(model=str(tmp_path), kernels=["rope"])
     assert {(problem.dtype, problem["head_dim"]) for problem in found} == {("fp16", 128)}
-    assert {problem["heads"] for problem in found} == {8, 32}
+    assert {problem.axes.get(name) for problem in found for name in ("heads", "key_heads")} - {None} == {8, 32}
     uses = {(problem.pass_, problem["seq_len"]) for problem in found}
     assert uses == {("forward", 1), ("forward", 128), ("forward", 2048), ("backward", 2048)}
     everything = problems(model=str(tmp_path), axes={"seq_len": ["77"], "dtype": ["fp32"]})
