@@ -21,7 +21,7 @@ SHAPES = [  # activation, dtype, rows, width
     ("gelu-tanh", "bf16", 2048, 6912),
     ("silu", "bf16", 4096, 14336),
 ]
-OURS = {"silu": fk.swiglu, "gelu-tanh": fk.geglu, "gelu": partial(fk.geglu, approximate="none")}
+OURS: dict[str, Function] = {"silu": fk.swiglu, "gelu-tanh": fk.geglu, "gelu": partial(fk.geglu, approximate="none")}
 TORCH = {
     "silu": lambda gate, up: functional.silu(gate) * up,
     "gelu-tanh": lambda gate, up: functional.gelu(gate, approximate="tanh") * up,

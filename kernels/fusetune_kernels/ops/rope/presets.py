@@ -34,7 +34,10 @@ PRESETS: dict[str, list[Sweep]] = {
 
 
 def from_model(config: Mapping[str, Any]) -> list[Sweep]:
-    """q and k as a patched Hugging Face model passes them: stored batch first, with cached cos and sin."""
+    """q and k as a patched Hugging Face model passes them: stored batch first, with cached cos and sin.
+
+    Each is planned alone, because the entry for q also answers for a launch that takes both.
+    """
     rope = {**config, **(config.get("rope_parameters") or {})}
     heads = config.get("num_attention_heads")
     if not heads or not {"rope_theta", "rotary_pct", "rotary_emb_base", "rope_parameters"} & rope.keys():

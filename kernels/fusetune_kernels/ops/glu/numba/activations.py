@@ -51,7 +51,8 @@ def look_up_both(_: Any, start: Any, gates: Any, like: Any) -> Any:
     both = types.UniTuple(like, 2)
 
     def generate(context: Any, b: Any, _: Any, values: Any) -> Any:
-        pairs = b.bitcast(_entries(b, *values[:2], like.lanes, ir.DoubleType()), ir.VectorType(F32, 2 * like.lanes))
+        found = _entries(b, values[0], values[1], like.lanes, ir.DoubleType())
+        pairs = b.bitcast(found, ir.VectorType(F32, 2 * like.lanes))
         sides = [shuffle(b, pairs, pairs, list(range(side, 2 * like.lanes, 2))) for side in (0, 1)]
         return context.make_tuple(b, both, sides)
 
