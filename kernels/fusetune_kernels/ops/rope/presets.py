@@ -36,7 +36,7 @@ PRESETS: dict[str, list[Sweep]] = {
 def from_model(config: Mapping[str, Any]) -> list[Sweep]:
     """q and k as a patched Hugging Face model passes them: stored batch first, with cached cos and sin.
 
-    Each is planned alone, because the entry for q also answers for a launch that takes both.
+    They are planned together and each alone, since a sharded or partly frozen model rotates them in two launches.
     """
     rope = {**config, **(config.get("rope_parameters") or {})}
     heads = config.get("num_attention_heads")
@@ -47,6 +47,8 @@ def from_model(config: Mapping[str, Any]) -> list[Sweep]:
         "rotary_fraction": [rope.get("partial_rotary_factor") or rope.get("rotary_pct") or 1.0],
         "variant": ["cached"],
         "output_transpose": [True],
+        "transpose": ["0-1"],
+        "grad_layout": ["0-1"],
     }
-    counts = sorted({heads, config.get("num_key_value_heads") or heads})
-    return [{**shared, "heads": counts, "transpose": ["0-1"], "grad_layout": ["0-1"]}]
+    key_heads = config.get("num_key_value_heads") or heads
+    return [{**shared, "heads": sorted({heads, key_heads})}, {**shared, "heads": [heads], "key_heads": [key_heads]}]
