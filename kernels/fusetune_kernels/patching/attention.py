@@ -16,7 +16,12 @@ from fusetune_kernels.patching.classes import Different, Module
 from fusetune_kernels.patching.report import Patched
 
 NAME = "fusetune_sdpa"
-_EXTRAS = {"softcap": "caps its scores", "s_aux": "has sinks", "position_bias": "adds a bias to its scores"}
+_EXTRAS = {
+    "own mask": "makes a mask of its own",
+    "softcap": "caps its scores",
+    "s_aux": "has sinks",
+    "position_bias": "adds a bias to its scores",
+}
 
 
 def swap(model: Module, report: Patched) -> None:
@@ -87,14 +92,20 @@ def _check(layers: list[Any], around: list[Module]) -> list[str]:
 
 
 def _arguments(layer: Module) -> dict[str, Any]:
-    """The keywords that it gives the attention function in training."""
+    """The keywords that it gives the attention function in training, and whether it always computes the mask."""
     try:
         reading = source.Reading(layer)
     except Different:
         return {}
-    calls = (node for node in reading.reached() if isinstance(node, ast.Call))
-    keywords = (each for call in calls if source.is_name(call.func, "attention_interface") for each in call.keywords)
-    return {each.arg: reading.value(each.value, training=True) for each in keywords if each.arg}
+    nodes = (node for node in reading.reached() if isinstance(node, ast.Call))
+    calls = [node for node in nodes if source.is_name(node.func, "attention_interface")]
+    keywords = {each.arg: each.value for call in calls for each in call.keywords if each.arg}
+    masks = [keywords.get("attention_mask"), *(each for call in calls for each in call.args[4:5])]
+    computed = [
+        source.assigned(each) for each in reading.tree.body if isinstance(getattr(each, "value", None), ast.Call)
+    ]
+    own = any(isinstance(mask, ast.Name) and mask.id in computed for mask in masks)
+    return {name: reading.value(node, training=True) for name, node in keywords.items()} | {"own mask": own or None}
 
 
 @cache

@@ -55,7 +55,8 @@ class _Product(NamedTuple):
 def _method(module: Any) -> str:
     """transformers' experts hold their weights in one tensor, and its batched implementations call `_apply_gate`."""
     experts = getattr(vars(module).get("config"), "_experts_implementation", None)
-    return "_apply_gate" if experts in ("grouped_mm", "batched_mm") and hasattr(module, "_apply_gate") else "forward"
+    batched = experts in ("auto", "grouped_mm", "batched_mm") and getattr(module, "has_gate", True)
+    return "_apply_gate" if batched and hasattr(module, "_apply_gate") else "forward"
 
 
 def looks_like_one(module: Module) -> bool:

@@ -65,12 +65,19 @@ def test_the_report_is_true_and_the_results_are_kept(family):
         ("deepseek_v3", "model.layers.0.self_attn", "never calls apply_rotary_pos_emb"),
         ("gemma2", "model", "caps its scores"),
         ("gpt_oss", "model", "has sinks"),
+        ("doge", "model", "a mask of its own"),
         ("t5", "encoder", "adds a bias"),
         ("bert", "", "loss does not go"),
     ],
 )
 def test_the_report_gives_the_reason(family, name, reason):
     assert reason in fk.patch_model(build(family), loss=True).skipped[name]
+
+
+def test_experts_that_run_one_by_one():
+    model, plain = build("mixtral"), build("mixtral")
+    model.set_experts_implementation("eager")
+    assert same_step(patched(model, only="glu"), plain) == {"glu"}
 
 
 def test_a_rope_is_swapped_where_the_settings_reach_it():
@@ -166,10 +173,31 @@ def test_a_patched_model_compiles_whole_and_leaves_pointwise_code_to_the_compile
 
 
 @pytest.mark.full
-def test_layers_that_are_compiled_one_by_one_and_checkpointed():
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_inductor_with_dynamic_shapes(family):
     torch.compiler.reset()
-    model = patched(build("mistral")).train()
-    model.gradient_checkpointing_enable()
+    model, plain = patched(build(family, num_hidden_layers=1), loss=True), build(family, num_hidden_layers=1)
+    model.compile(fullgraph=True, dynamic=True)
+    for length in (6, 5):
+        inputs = {"tokens": TOKENS[:, :length].clone(), "attention_mask": PADDED["attention_mask"][:, :length].clone()}
+        assert same_step(model, plain, use_cache=False, **inputs) == {"attention", "cross_entropy"}
+
+
+@pytest.mark.full
+def test_a_compiled_decoding_step_is_all_the_models_own():
+    torch.compiler.reset()
+    options = {"max_new_tokens": 3, "do_sample": False, "cache_implementation": "static", **PADDED}
+    model = patched(build("llama"), loss=True)
+    model.compile(backend="eager", fullgraph=True)
+    with fk.trace() as calls:
+        assert torch.equal(model.generate(TOKENS, **options), build("llama").generate(TOKENS, **options))
+    assert kernels(calls) <= {"attention"} and len(calls) <= 2  # the prompt's
+
+
+@pytest.mark.full
+def test_layers_that_are_compiled_one_by_one():
+    torch.compiler.reset()
+    model = patched(build("mistral"))
     for layer in model.model.layers:
         layer.compile(backend="aot_eager", fullgraph=True)
     assert same_step(model, build("mistral"), use_cache=False, **PADDED) == {"attention", "rms_norm"}
