@@ -153,7 +153,7 @@ class Kernel:
 
     def problem_of(self, values: Params) -> Problem:
         """The problem with exactly these values, one for each axis. A real call may have values that no sweep has."""
-        implied = [name for name in self.added_axes if values[name] == self.axis(name).default]
+        implied = [name for name in self.added_axes if name not in values or values[name] == self.axis(name).default]
         rest = [axis for axis in self.axes if axis.name not in ("pass", "dtype", *implied)]
         sizes = {axis.name: values[axis.name] for axis in rest if axis.role == "size"}
         options = {axis.name: values[axis.name] for axis in rest if axis.role != "size"}

@@ -78,7 +78,7 @@ def test_a_real_recording_with_a_torn_line(tmp_path):
 
 def test_a_recording_from_before_an_axis_was_added_is_planned_and_filtered():
     axes = (*ROPE.kernel.axes, Axis("later", False, "option"))
-    found = Found("rope", replace(ROPE.kernel, axes=axes, added_axes=("later",)))
+    found = Found("rope", replace(ROPE.kernel, axes=axes, added_axes=("key_heads", "later")))
     old = rope(seq_len=8)
     new = found.kernel.problem_of({**old.axes, "later": True})
     for flags, wanted in [({}, {old, new}), ({"later": ["false"]}, {old}), ({"later": ["true"]}, {new})]:
