@@ -28,6 +28,21 @@ class Shape(NamedTuple):
     dim: int
     value_dim: int
     causal: bool
+    window: int | None = None
+    padded: bool = False
+
+    def key_mask(self) -> torch.Tensor | None:
+        """Every second row is half padding, on the left."""
+        padding = torch.arange(self.batch, device=DEVICE) % 2 * (self.keys // 2)
+        return torch.arange(self.keys, device=DEVICE) >= padding[:, None] if self.padded else None
+
+    def additive_mask(self) -> torch.Tensor:
+        position = torch.arange(self.keys - self.queries, self.keys, device=DEVICE)
+        distance = position[:, None] - torch.arange(self.keys, device=DEVICE)
+        visible = (distance.abs() < (self.window or self.queries + self.keys)) & ((distance >= 0) | (not self.causal))
+        if self.padded:
+            visible = visible & self.key_mask()[:, None, None]
+        return torch.where(visible, 0, -torch.inf).to(DTYPES[self.dtype])
 
     def inputs(self, backward: bool) -> tuple[torch.Tensor, ...]:
         sizes = (self.queries, self.heads, self.dim), *((self.keys, self.kv_heads, d) for d in self[6:8])
@@ -49,6 +64,12 @@ UNUSUAL = [  # dv ≠ d, or causal with sq ≠ sk
     Shape("fp32", 1, 512, 1024, 8, 8, 64, 64, True),
     Shape("bf16", 1, 256, 2048, 8, 2, 128, 128, True),
 ]
+MASKED = [
+    Shape("bf16", 1, 2048, 2048, 8, 2, 64, 64, True, window=256),
+    Shape("bf16", 2, 1024, 1024, 9, 3, 64, 64, True, padded=True),
+    Shape("fp32", 2, 1024, 1024, 4, 4, 64, 64, False, window=128, padded=True),
+    Shape("bf16", 4, 1, 2048, 32, 8, 128, 128, True, padded=True),
+]
 ON_A_GPU = Shape("bf16", 2, 4096, 4096, 32, 8, 128, 128, True)
 _BACKENDS = (SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.MATH)
 _MOST_SCORES = 1 << 28  # for the math backend, which holds several fp32 copies of them
@@ -57,7 +78,9 @@ _MOST_SCORES = 1 << 28  # for the math backend, which holds several fp32 copies 
 def pytorch_ways(shape: Shape) -> list[Callable[..., torch.Tensor]]:
     """PyTorch's own choice, each backend that fits in memory, and for dv < d its fused backends on padded values."""
     mask = None
-    if shape.causal and shape.queries != shape.keys:
+    if shape.window or shape.padded:
+        mask = shape.additive_mask()
+    elif shape.causal and shape.queries != shape.keys:
         mask = causal_lower_right(shape.queries, shape.keys)
         if DEVICE.type == "cpu":  # built once here, where PyTorch would build it on every call
             hidden = torch.full((shape.queries, shape.keys), -torch.inf, dtype=DTYPES[shape.dtype])
@@ -82,7 +105,8 @@ def pytorch_ways(shape: Shape) -> list[Callable[..., torch.Tensor]]:
 
 def case(shape: Shape, backward: bool) -> Case:
     label = "{} {}×{}/{} heads {}/{} dim {}/{}".format(*shape) + " causal" * shape.causal
-    ours = partial(fk.flash_attention, causal=shape.causal)
+    label += f" window {shape.window}" * bool(shape.window) + " padded" * shape.padded
+    ours = partial(fk.flash_attention, causal=shape.causal, window=shape.window, key_padding_mask=shape.key_mask())
     made = Case(f"{label} {'backward' if backward else 'forward'}", partial(shape.inputs, backward), ours, {}, backward)
     times, ways = {}, pytorch_ways(shape)
     for way in ways:
@@ -92,7 +116,10 @@ def case(shape: Shape, backward: bool) -> Case:
                 times[way] = min(clock([call], 1) for _ in range(3))
         except RuntimeError:  # this backend cannot run this shape
             continue
-    made.peers = {"PyTorch": min(times, key=times.__getitem__), **attention_peers(shape.causal)}
+    made.peers = {"PyTorch": min(times, key=times.__getitem__)}
+    if shape.window or shape.padded:  # the other peers are called with no such mask
+        return made
+    made.peers |= attention_peers(shape.causal)
     if DEVICE.type == "cuda":
         made.peers["FlashAttention-2"] = ways[1]  # PyTorch's flash backend is that code
     return made
@@ -100,21 +127,22 @@ def case(shape: Shape, backward: bool) -> Case:
 
 def main() -> None:
     args = options(__doc__)
-    ordinary, unusual = (
-        ([ON_A_GPU if DEVICE.type == "cuda" else ORDINARY[0]], []) if args.quick else (ORDINARY, UNUSUAL)
+    quick = ON_A_GPU if DEVICE.type == "cuda" else ORDINARY[0]
+    groups = ([quick], [], []) if args.quick else (ORDINARY, UNUSUAL, MASKED)
+    ordinary, unusual, masked = (
+        [case(shape, backward) for shape in group for backward in (False, True)] for group in groups
     )
-    cases = [case(shape, backward) for shape in ordinary + unusual for backward in (False, True)]
+    cases = ordinary + unusual + masked
     results = run_cases("Attention", cases, args, trials=10)
     heading("figure", "measured")
     row("slower than PyTorch's best by more than 5% and 10 µs", slower(results, "PyTorch", 10e-6))
     goal(results.values(), "FlashAttention-2", 1)
     if args.quick or args.only:
         return
-    special = [results[each.label] for each in cases[2 * len(ordinary) :]]
-    least = min(speedup([times], "PyTorch") for times in special)
-    row(
-        "PyTorch over ours, dv ≠ d or causal with sq ≠ sk", f"{speedup(special, 'PyTorch'):.2f}×, at least {least:.2f}×"
-    )
+    for kind, group in (("dv ≠ d or causal with sq ≠ sk", unusual), ("a window or padding", masked)):
+        special = [results[each.label] for each in group]
+        least = min(speedup([times], "PyTorch") for times in special)
+        row(f"PyTorch over ours, {kind}", f"{speedup(special, 'PyTorch'):.2f}×, at least {least:.2f}×")
     print("\nPeak memory of a call in MiB: fp32, causal, 2 heads of 64.\n")
     heading("length", "forward", "backward")
     for length in (1024, 2048, 4096, 8192, 16384):
