@@ -25,7 +25,7 @@ def _inference(t):
 SAME_VALUES = {
     "negative bit": lambda t: torch.complex(t, -t).conj().imag,
     "negative bit, dense": lambda t: (-t)._neg_view(),
-    "axes reversed": lambda t: t.permute(*range(t.dim())[::-1]).contiguous().permute(*range(t.dim())[::-1]),
+    "axes reversed": lambda t: t.permute([*range(t.dim())][::-1]).contiguous().permute([*range(t.dim())][::-1]),
     "gaps": lambda t: torch.stack((t, t + 1), -1)[..., 0],
     "unaligned": _offset,
     "sparse": lambda t: t.to_sparse(),

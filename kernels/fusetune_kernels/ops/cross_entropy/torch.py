@@ -55,9 +55,14 @@ def _operator(
         wrong = arguments.out_of_range(classes, len(weight), options)
         loss = functional.linear_cross_entropy(
             leaves[0].reshape(len(classes), -1), leaves[1], classes.masked_fill(wrong, 0), linear_bias=leaves[2],
-            reduction=options.reduction, ignore_index=options.ignore_index,
+            reduction="none" if options.reduction == "none" else "sum", ignore_index=options.ignore_index,
             options=torch.nn.LinearCrossEntropyOptions(batch_chunk_size=chunk, chunking_method=None),
         )  # fmt: skip
+        if (
+            options.reduction == "mean"
+        ):  # over no tokens, its own mean has NaN gradients where `cross_entropy` has zeros
+            count = (classes != options.ignore_index).sum()
+            loss, wrong = loss / count.clamp(min=1), wrong | (count == 0)
         wanted = [t for t, there in zip(leaves, has, strict=True) if there]
         found = iter(
             torch.autograd.grad(loss, wanted, None if grad is None else grad.reshape(loss.shape)) if wanted else ()
