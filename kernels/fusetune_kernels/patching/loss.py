@@ -155,14 +155,14 @@ def _operand(node: Any) -> list[Any]:
 
 
 def _edit(tree: ast.FunctionDef, head: str) -> None:
-    parents = {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
-    heads: list[Any] = [node for node in parents if source.attribute_called(node, tree) == head]
-    losses: list[Any] = [node for node in parents if source.attribute_called(node, tree) == "loss_function"]
+    parents: dict[Any, Any] = {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
+    heads = [node for node in parents if source.attribute_called(node, tree) == head]
+    losses = [node for node in parents if source.attribute_called(node, tree) == "loss_function"]
     if len(heads) != 1 or len(heads[0].args) != 1 or heads[0].keywords or len(losses) != 1:
         raise Different("the model does not call it, and its loss function, exactly once")
     if "labels" not in (each.arg for each in (*tree.args.args, *tree.args.kwonlyargs)):
         raise Different("the model takes no labels")
-    tanhs = []
+    tanhs: list[Any] = []
 
     def last_step(node: Any) -> Any:
         while node in _operand(parents[node]):
@@ -172,9 +172,9 @@ def _edit(tree: ast.FunctionDef, head: str) -> None:
         return node
 
     name = source.assigned(parents[last_step(heads[0])])
-    uses = [node for node in parents if name and source.is_name(node, name) and isinstance(node.ctx, ast.Load)]  # type: ignore[attr-defined]
+    uses = [node for node in parents if name and source.is_name(node, name) and isinstance(node.ctx, ast.Load)]
     given = [*losses[0].args[:1], *(each.value for each in losses[0].keywords if each.arg == "logits")]
-    returned = []
+    returned: list[Any] = []
     for use in (each for each in uses if each not in given):
         parent = parents[use]
         if isinstance(parent, ast.Tuple) or (isinstance(parent, ast.keyword) and parent.arg == "logits"):

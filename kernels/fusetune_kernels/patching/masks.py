@@ -75,7 +75,7 @@ def make_mask(*args: Any, **named: Any) -> Any:
     if args or "q_length" not in named or own is not theirs.sdpa_mask or exporting():
         return own(*args, **named)
     if is_dynamo_compiling() or named["q_length"] == 1:
-        mask = own(**named)
+        mask: Any = own(**named)
     else:
         with torch.inference_mode(False):  # so that writes to it are counted
             mask = own(**named)

@@ -324,7 +324,7 @@ def test_a_parametrized_attention_module_is_patched():
     assert kernels(calls) == {"rope"}
 
 
-@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("strict", [False, pytest.param(True, marks=pytest.mark.full)])
 def test_a_patched_model_exports_to_plain_operators(strict):
     model = build("llama")
     expected = model(TOKENS, use_cache=False).logits
