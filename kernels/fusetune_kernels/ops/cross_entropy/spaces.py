@@ -18,7 +18,7 @@ def _chunks(p: Problem) -> tuple[int, ...]:
 
 
 def _has_bf16_instructions() -> bool:
-    capabilities = getattr(torch.cpu, "get_capabilities", dict)()
+    capabilities: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
     return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
 
 
