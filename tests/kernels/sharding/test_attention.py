@@ -111,6 +111,23 @@ def test_packed_sequences_keep_only_their_heads_sharded():
     assert on_ranks(6, packed) == [((R, Shard(1)), (R, Shard(0)))] * 6
 
 
+def masked(placements):
+    """Three rows over two ranks. The mask is a plain tensor if it has no placements."""
+    inputs, mask = random_inputs(3, 5, 6, 3, 3, 16, 16), torch.rand(3, 6) > 0.4
+    options = {"causal": True, "window": 3}
+    expected = with_gradients(partial(plain_attention, key_padding_mask=mask, **options), inputs, inputs[0])
+    sharded, given = [spread(t, BOTH) for t in inputs], spread(mask, placements) if placements else mask
+    with CommDebugMode() as both_passes:
+        results = with_gradients(partial(attend, key_padding_mask=given, **options), sharded, sharded[0])
+    assert_close([t.full_tensor() for t in results], expected, atol=5e-5, rtol=1e-4, check_dtype=False)
+    return both_passes.get_total_counts()
+
+
+@pytest.mark.parametrize("placements", [None, (R, R), BY_BATCH, (Shard(0), Shard(1))], ids=str)
+def test_the_mask_follows_the_batch(placements):
+    assert on_ranks(6, masked, placements) == [int(placements == (Shard(0), Shard(1)))] * 6
+
+
 def bad_input():
     q, k, v = random_inputs(2, 4, 4, 6, 4, 16, 16)
     with pytest.raises(InputError, match="DTensor, Tensor, Tensor"):

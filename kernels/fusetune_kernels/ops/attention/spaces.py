@@ -4,7 +4,7 @@ from fusetune_core.gpus import power_of_two, shared_limit, warp_size
 from fusetune_core.space import Space
 from fusetune_core.types import Device, Params, Problem
 from fusetune_kernels.backends.pages import huge_page_choices, thread_choices
-from fusetune_kernels.ops.attention.problems import is_padded, kv_layout, window
+from fusetune_kernels.ops.attention.problems import is_masked, is_padded, kv_layout, window
 from fusetune_kernels.runtime.devices import DTYPES, FUSED_DTYPES
 
 MAX_HEAD_DIM = 1024  # wider heads go to PyTorch
@@ -206,6 +206,8 @@ def triton_default(p: Problem, device: Device) -> Params:
     tile, step, kv_step, warps, stages = shapes[summed]
     if device.arch == "sm_100":
         kv_step = min(kv_step, 32)
+    if is_padded(p) and family == "ampere" and summed == 128:  # the mask's registers would spill
+        warps = 8
     if widest > channels:
         tile, step, warps, stages = min(tile, 64), min(step, 64 if backward else 32), 8 if backward else 4, 2
     if not backward and _rows(p) <= 64:
@@ -227,5 +229,5 @@ def triton_default(p: Problem, device: Device) -> Params:
             c[name] = c[name] - 1 if name == "stages" else c[name] // 2
     programs = _units(p) * -(-(_length(p, "kv_len") if backward else _rows(p)) // c["tile"])
     wanted = 1 if programs >= device.units else 2 * device.units / programs
-    c["peel"] = family != "hopper" or c["tile"] < 64 or summed > 128 or False not in choices["peel"]
+    c["peel"] = family != "hopper" or c["tile"] < 64 or summed > 128 or (is_masked(p) and not backward)
     return c | {"splits": _at_most(choices["splits"], wanted if backward else min(wanted, _seen(p) / 256))}
