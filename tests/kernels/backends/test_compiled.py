@@ -16,6 +16,7 @@ LLAMA = {"heads": 32, "kv_heads": 8, "causal": True}
 SIDES = {"rows": 4096, "columns": 4096}
 
 # The first shape of each kernel goes to every target in CI, and the others to one target each.
+MASKED = [LLAMA | {"window": 512, "padded": True}, LLAMA | {"window": 512}, {"head_dim": 64, "padded": True}]
 TYPICAL = {
     "rope": [
         {},
@@ -41,7 +42,7 @@ TYPICAL = {
         {"hidden_size": 768, "dtype": "fp32", "training": True},
         {"hidden_size": 262144, "seq_len": 64, "weight": "fp32", "bias": "fp32"},
     ],
-    "attention": [LLAMA, {"head_dim": 64, "dtype": "fp16"}, {"head_dim": 256, "heads": 8, "causal": True}],
+    "attention": [LLAMA, {"head_dim": 64, "dtype": "fp16"}, {"head_dim": 256, "heads": 8, "causal": True}, *MASKED],
     "kronecker": [SIDES | {"dtype": "bf16"}, SIDES, {"dtype": "fp16"}],
 }
 

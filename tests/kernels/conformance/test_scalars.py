@@ -39,6 +39,7 @@ WHOLE = {
     "offsets": (2, lambda value: fk.fused_apply_rotary_pos_emb(X, ANGLES, offsets=value)),
     "cached offsets": (2, lambda value: fk.fused_apply_rotary_pos_emb_cached(X, ANGLES, ANGLES, offsets=value)),
     "image size": (2, lambda value: fk.fused_apply_rotary_pos_emb_2d(X, value, value, TABLE, TABLE, TABLE, TABLE)),
+    "window": (2, lambda value: fk.flash_attention(X, X, X, window=value)),
     "normalized_shape": (8, lambda value: fk.fused_layer_norm(X, value)),
     "normalized_shape in a list": (8, lambda value: fk.fused_layer_norm(X, [value])),
     "normalized_shape in a tuple": (8, lambda value: fk.fused_layer_norm(X, (value,))),
