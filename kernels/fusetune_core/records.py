@@ -14,6 +14,7 @@ from fusetune_core.types import Config, Device, Environment, Problem, Scalar
 STATUSES = ("ok", "wrong", "unrepeatable", "compile_error", "out_of_resources", "timeout", "crash")
 NOISY = "noisy"  # the note, holding the cause, on a trial that was timed while other work took its cores
 AUTOTUNE_SECONDS = "autotune_seconds"  # the note on the trial of the config that Triton picks: how long picking took
+WARM = "warm_us"  # the note on a round's trial: its time with a producer before it and a consumer after, in µs
 
 
 def new_id() -> str:

@@ -28,13 +28,14 @@ def filled(database_url):
         assert "Traceback" not in server.log()
 
 
-def test_schemathesis_finds_no_5xx_and_no_answer_that_breaks_the_document(filled, tmp_path):
+@pytest.mark.parametrize("examples", [2, pytest.param(12, marks=pytest.mark.full)])
+def test_schemathesis_finds_no_5xx_and_no_answer_that_breaks_the_document(filled, tmp_path, examples):
     server, row = filled
     real = {"path.study": row.id, "path.device": row.device_id, "path.other": "1"}
     settings = "\n".join(f'"{name}" = "{value}"' for name, value in real.items())
     (tmp_path / "schemathesis.toml").write_text(f"[parameters]\n{settings}\n")
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
-    options = f"--checks {checks} --phases examples,fuzzing --mode all --max-examples 12 --seed 1 --no-shrink"
+    options = f"--checks {checks} --phases examples,fuzzing --mode all --max-examples {examples} --seed 1 --no-shrink"
     options += " --suppress-health-check all --request-timeout 120 --generation-database none"
     command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/api/v1/openapi.json", *options.split()]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

@@ -70,7 +70,7 @@ def runner(*args):
 
     Workload.check, Autotuner.do_bench = noting, staticmethod(do_bench)
     made._hardware.timer = lambda workload, checked, graph: _Clock(configs[checked.launch].params)
-    made._hardware.cache_bytes, made.peaks = 1, lambda: (None, {})
+    made._hardware.cache_bytes, made.peaks = 1, lambda: (None, {})  # nothing fits, so there are no warm samples
     return made
 
 

@@ -44,6 +44,7 @@ class Recipe(NamedTuple):
     own_shape: bool = True  # whether `normalized_shape` gives the axes, rather than the weight
     shape: tuple[int, ...] | None = None  # the weight's, when it was probed
     settings: tuple[tuple[str, Any], ...] = ()  # the module's other attributes then, which may choose its formula
+    mixed: bool = True  # whether it is also the kernel's formula when the input and the weight differ in dtype
 
 
 def looks_like_one(module: Module) -> bool:
@@ -77,12 +78,15 @@ def recognise(module: Module) -> Recipe:
         recipes += [Recipe("rms_norm", rounding, eps, False) for rounding in ROUNDINGS]
     # ZeRO-3 keeps a parameter empty between calls.
     shape = tuple(weight.shape if weight.numel() else getattr(weight, "ds_shape", _ANY_WIDTH))
+    alike: list[Recipe] = []
     for dtypes in _DTYPES:
         try:
             recipes = _survivors(module, recipes, _TRIAL_WIDTH if shape == _ANY_WIDTH else shape, *dtypes)
         except Exception as error:
             if dtypes[0] == dtypes[1]:  # a module that refuses mixed dtypes is never given them
                 raise Different(f"it failed on a test input: {type(error).__name__}: {error}") from None
+        alike = recipes if dtypes[0] == dtypes[1] else alike
+    recipes = recipes or [recipe._replace(mixed=False) for recipe in alike]  # such as T5's
     if not recipes:
         raise Different("its results differ from those of RMSNorm and LayerNorm, in value or in rounding")
     settings = {name: value for name, value in settings_of(module).items() if name != eps}
@@ -132,11 +136,13 @@ def _same(actual: Any, expected: Tensor, x: Tensor, scales: Tensor) -> bool:
 
 def make_forward(original: Any, recipe: Recipe) -> Callable[..., Any]:
     """A call that the probe says nothing of, or that the kernel refuses, goes to the module's own `forward`."""
-    kernel, rounding, eps_name, own_shape, probed_shape, settings = recipe
+    kernel, rounding, eps_name, own_shape, probed_shape, settings, mixed = recipe
     centered, probed = kernel == "layer_norm", original.forward
 
     def as_probed(module: Any, x: Tensor, weight: Any, eps: Any) -> bool:
         if eps is None or not isinstance(weight, Tensor) or (settings and not has_settings(module, settings)):
+            return False
+        if not mixed and x.dtype is not weight.dtype:
             return False
         if not x.is_cpu and is_widened(centered, x, rounding):  # autocast may or may not widen the module's formula
             return False

@@ -32,6 +32,7 @@ class Prepared(NamedTuple):
 
 prepared: dict[Hashable, Prepared] = {}
 _forced: Callable[[Kernel, Problem], Config] | None = None
+_instrument: Callable[[Launch], Launch] | None = None
 
 
 @tables.on_change.append
@@ -83,7 +84,7 @@ def run(kernel: Kernel, key: Hashable, args: tuple[Any, ...], safeguarded: bool 
         launch, call, result = launch_first(kernel, calls, args)
         if len(launches) >= MAX_REMEMBERED:
             launches.clear()
-        launches[key] = Prepared(guarded(launch), call)
+        launches[key] = Prepared(guarded(_instrument(launch) if _instrument else launch), call)
         report(call)
         return result
 
@@ -137,10 +138,21 @@ def force(choose: Config | Callable[[Kernel, Problem], Config]) -> Iterator[None
     global _forced
     before, _forced = _forced, (lambda kernel, problem: choose) if isinstance(choose, Config) else choose
     try:
-        for forget in tables.on_change:
-            forget()
+        tables.switch(tables.loaded())
         yield
     finally:
         _forced = before
-        for forget in tables.on_change:
-            forget()
+        tables.switch(tables.loaded())
+
+
+@contextlib.contextmanager
+def instrumented(wrap: Callable[[Launch], Launch]) -> Iterator[None]:
+    """For profiling: every launch but the first of its kind goes through `wrap`."""
+    global _instrument
+    try:
+        _instrument = wrap
+        tables.switch(tables.loaded())
+        yield
+    finally:
+        _instrument = None
+        tables.switch(tables.loaded())

@@ -39,9 +39,14 @@ def loaded() -> Loaded | None:
 
 def install(table: Table | None, name: str = "the table") -> None:
     """Makes `table` the one that every later call uses."""
-    global _loaded
-    _loaded = None if table is None else Loaded(table, name)
     forget_warnings()
+    switch(None if table is None else Loaded(table, name))
+
+
+def switch(to: Loaded | None) -> None:
+    """Goes back to what `loaded` returned. Every later call looks its config up again."""
+    global _loaded
+    _loaded = to
     for forget in on_change:
         forget()
 

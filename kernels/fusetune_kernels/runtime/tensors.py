@@ -23,18 +23,18 @@ def require_tensors(**arguments: object) -> None:
             raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
 
 
-def real_number(name: str, value: Any) -> float:
+def real_number(name: str, value: Any, kind: str = "a finite number") -> float:
     """A float from any real number of Python or NumPy. One that torch.compile has made symbolic stays so."""
     if isinstance(value, torch.SymFloat | torch.SymInt):
         return torch.sym_float(value)
     if isinstance(value, Tensor):
-        raise InputError(f"{name} must be a finite number, not a tensor")
+        raise InputError(f"{name} must be {kind}, not a tensor")
     if not isinstance(value, str | bytes) and (isinstance(value, Real) or not isinstance(value, Complex)):
         try:
             return float(value)
         except TypeError:
             pass
-    raise InputError(f"{name} must be a finite number, not {value!r:.50}")
+    raise InputError(f"{name} must be {kind}, not {value!r:.50}")
 
 
 def tensors_among(args: Iterable[Any]) -> list[Tensor]:

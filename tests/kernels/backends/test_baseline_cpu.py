@@ -22,9 +22,10 @@ from fusetune_kernels.backends.numba.threads import Frame
 pytestmark = pytest.mark.skipif(platform.machine().lower() not in ("x86_64", "amd64"), reason="it names an x86 target")
 
 
-def test_every_kernel_is_right_without_optional_instructions():
+@pytest.mark.parametrize("which", ["norms", pytest.param("all", marks=pytest.mark.full)])
+def test_the_kernels_are_right_without_optional_instructions(which):
     env = os.environ | {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": ""}
-    done = subprocess.run([sys.executable, __file__], env=env, capture_output=True, text=True)
+    done = subprocess.run([sys.executable, __file__, which], env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
 
@@ -63,18 +64,20 @@ def run_kernels(dtype, widened_to):
         return torch.randn(shape).to(dtype).to(widened_to).requires_grad_()
 
     angles = (torch.rand(19, 1, 1, 40) * 1e5).to(torch.promote_types(widened_to, torch.float32))
-    results = []
+    results, everything = [], sys.argv[1] == "all"
     for function, args in (
         (fk.fused_rms_norm_fn, (draw(5, 77), draw(77))),
         (lambda x, w, b: fk.fused_layer_norm(x, 77, w, b), (draw(5, 77), draw(77), draw(77))),
         (lambda t: fk.fused_apply_rotary_pos_emb(t, angles), (draw(19, 2, 3, 40),)),
         (fk.flash_attention, (draw(1, 37, 2, 16), draw(1, 37, 2, 16), draw(1, 37, 2, 16))),
         (fk.flash_attention, (draw(1, 1, 2, 16), draw(1, 37, 2, 16), draw(1, 37, 2, 16))),
-    ):
+        (fk.swiglu, (draw(5, 77), draw(5, 77))),
+    )[: None if everything else 1]:
         out = function(*args)
         results += [out, *torch.autograd.grad(out, args, draw(*out.shape))]
     factors = [torch.eye(size, dtype=angles.dtype) for size in (20, 35)]
-    fk.update_kronecker_factors(factors, draw(20, 35).detach(), 0.9)
+    if everything:
+        fk.update_kronecker_factors(factors, draw(20, 35).detach(), 0.9)
     return [each.double() for each in (*results, *factors)]
 
 
@@ -87,10 +90,12 @@ def check_kernels():
         defaults = kernel.defaults(problem, describe_device(torch.device("cpu")))
         return next(each for each in defaults if kernel.implementation(each.implementation).compiler == "numba")
 
-    for dtype, tolerance in ((torch.float16, 5e-3), (torch.bfloat16, 4e-2), (torch.float32, 2e-5)):
+    for dtype, tolerance in ((torch.float16, 5e-3), (torch.bfloat16, 4e-2), (torch.float32, 2e-5))[
+        : None if sys.argv[1] == "all" else 1
+    ]:
         with force(on_numba), fk.trace() as calls:
             actual = run_kernels(dtype, dtype)
-        assert len(calls) == 11
+        assert len(calls) == (13 if sys.argv[1] == "all" else 2)
         with force(lambda kernel, problem: REFERENCE):
             assert_close(actual, run_kernels(dtype, torch.float32), rtol=tolerance, atol=tolerance)
 

@@ -92,8 +92,9 @@ def test_a_ban_on_the_dashboard_reaches_every_rank(copied):
         for page in ("/", "/winners", "/explore", f"/studies/{row.id}"):
             assert "planted.rows" in client.get(page).raise_for_status().text
         ban = {"study": row.id, "config": row.decision.winner.to_json(), "reason": "a test"}
-        client.post("/api/v1/bans", json=ban).raise_for_status()
-        client.post("/api/v1/releases", json={}).raise_for_status()
+        assert (answer := client.post("/api/v1/bans", json=ban)).is_success, answer.text
+        review = {"reviewed_against": None, "sha256": client.get("/api/v1/review").json()["sha256"]}
+        client.post("/api/v1/releases", json=review).raise_for_status()
         (copied.folder / "live.json").write_bytes(client.get("/api/v1/table").raise_for_status().content)
     ranks = "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2
     said = copied.tune("exec", "--configs", "live.json", "--", sys.executable, *ranks, "planted.py", "rows").stdout

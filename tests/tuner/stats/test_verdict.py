@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -76,3 +78,14 @@ def test_only_close_and_equally_repeatable_ties_may_stand_in():
     assert (judge(erratic, DEFAULT).ties, judge(erratic, DEFAULT).substitutes) == ((A,), ())
     assert decided({DEFAULT: 1.0, A: 1.0}, pin=make_trial(RUN, A)).substitutes == ()
     assert not decided({DEFAULT: 2.0, TORCH: 1.0}, unrepeatable={TORCH}).repeatable
+
+
+@pytest.mark.parametrize(
+    ("warm_us", "winner"),
+    [((300, 290, 302), A), ((300, 310, 302), B), ((300, 310, None), DEFAULT), ((None, None, None), A)],
+)
+def test_a_winner_must_keep_up_with_the_default_when_the_caches_are_warm(warm_us, winner):
+    round_ = make_round(RUN, {DEFAULT: 100e-6, A: 70e-6, B: 85e-6}, incumbent=A, noise=0.001)
+    trials = (replace(t, notes={"warm_us": us} if us else {}) for t, us in zip(round_.trials, warm_us, strict=True))
+    decision = judge(replace(round_, trials=tuple(trials)), DEFAULT)
+    assert decision.winner == winner and ("still in the cache" in decision.why) == (winner == DEFAULT)

@@ -34,7 +34,10 @@ Kernels = Annotated[
     ),
 ]
 Model = Annotated[
-    str | None, typer.Option("--model", metavar="CONFIG", help="Take the shapes from a Hugging Face config.json.")
+    str | None,
+    typer.Option(
+        "--model", metavar="MODEL", help="Tune the calls of a Hugging Face model: a folder, config.json or hub name."
+    ),
 ]
 Expand = Annotated[
     bool, typer.Option("--expand", help="For a library's kernels, also try warps and stages beyond its own list.")

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ from fusetune_core.shapes import read_recording
 from fusetune_core.types import Problem
 
 MAX_MODEL_BYTES = 4 * 2**20
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _SPECS = (".yaml", ".yml", ".toml")
 _RECORDINGS = (".jsonl", ".ndjson")
 
@@ -28,6 +30,16 @@ Flags = Mapping[str, Sequence[str]]
 class ModelConfig:
     path: Path
     config: Mapping[str, Any]
+
+    @property
+    def language_config(self) -> Mapping[str, Any]:
+        """With the settings of a multimodal model's language part on top."""
+        inner = self.config.get("text_config")
+        return (
+            {**self.config, **{k: v for k, v in inner.items() if v is not None}}
+            if isinstance(inner, dict)
+            else self.config
+        )
 
 
 @dataclass(frozen=True)
@@ -45,6 +57,8 @@ def read_input(spec: str | None, model: str | None) -> Input | None:
     if spec is not None and model is not None:
         raise InputError("give a spec or --model, not both")
     path = Path(os.path.expanduser(spec or model or ""))
+    if model is not None and not os.path.exists(path) and _HUB_NAME.fullmatch(model) and path.suffix != ".json":
+        return _model(_download(model))
     if model is not None:
         return _model(path / "config.json" if os.path.isdir(path) else path)
     if spec is not None and spec.lower().endswith(_SPECS):
@@ -63,6 +77,17 @@ def read_recorded(path: str | Path) -> Recorded:
     return Recorded(Path(path), {p: n for p, n in recording.calls.items() if p.kernel not in explained}, notes)
 
 
+def _download(name: str) -> Path:
+    """Only the config is fetched."""
+    try:
+        from huggingface_hub import hf_hub_download
+
+        return Path(hf_hub_download(name, "config.json"))
+    except Exception as error:
+        why = "`pip install transformers` is needed" if isinstance(error, ImportError) else str(error).splitlines()[0]
+        raise InputError(f"{name} is no file or folder here, and cannot be fetched from the hub: {why}") from None
+
+
 def _model(path: Path) -> ModelConfig:
     text = read_text(path, MAX_MODEL_BYTES)
     try:
@@ -75,8 +100,6 @@ def _model(path: Path) -> ModelConfig:
         raise InputError(f"{path} holds a number that is too long: the limit is 4,300 digits") from None
     if not isinstance(config, dict):
         raise InputError(f"{path} is not a Hugging Face config: it must hold one JSON object")
-    if isinstance(inner := config.get("text_config"), dict):  # a multimodal model's language part
-        config |= {key: value for key, value in inner.items() if value is not None}
     return ModelConfig(path, config)
 
 

@@ -6,16 +6,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from fusetune.plan.documents import Document
-from fusetune.plan.grids import Found, Grid, check_flags, expand, locate, names_file
+from fusetune.plan.grids import Found, Grid, check_flags, expand, flag_values, locate, names_file
 from fusetune.plan.inputs import Input, ModelConfig, Recorded, read_input
-from fusetune.plan.jobs import Plan
-from fusetune.plan.models import model_grids
+from fusetune.plan.jobs import Job, Plan, check_size
+from fusetune.plan.models import OF_THE_MODEL, Untraceable, model_calls, model_grids
 from fusetune.plan.presets import presets_of
 from fusetune.plan.recorded import plan_recorded
 from fusetune.plan.specs import Spec, read_spec
 from fusetune_core.errors import InputError, unknown
 from fusetune_kernels.external.adopted.recorded import Choices, recorded_kernels, reference_to
-from fusetune_kernels.registry import kernel_names
+from fusetune_kernels.registry import BUILT_IN, kernel_names
 
 
 def make_plan(
@@ -42,6 +42,10 @@ def make_plan(
     chosen = [locate(reference) for reference in kernels]
     notes: list[str] = []
     if isinstance(given, ModelConfig):
+        try:
+            return _traced(given, chosen, flags, options)
+        except Untraceable as reason:
+            notes.append(f"These problems are a guess from the names in the config, since {reason}.")
         read = Spec(model_grids(given, chosen or installed(notes), "seq_len" in flags))
     elif isinstance(given, Document):
         read = read_spec(given)
@@ -57,6 +61,33 @@ def make_plan(
     jobs = expand([grid.overridden(flags) for grid in grids])
     inputs = _inputs(given, [*chosen, *(grid.found for grid in read.grids)])
     return Plan(jobs, notes, strategy=read.strategy, seed=read.seed, budget=read.budget, inputs=inputs)
+
+
+def _traced(
+    given: ModelConfig, chosen: Sequence[Found], flags: Mapping[str, Sequence[str]], options: Sequence[str]
+) -> Plan:
+    """Flags that do not say how the model is called replace that axis, as they do in a spec."""
+    notes: list[str] = []
+    kernels = {found.kernel.name: found for found in chosen or installed(notes)}
+    others = {name: values for name, values in flags.items() if name not in OF_THE_MODEL}
+    check_flags([found.kernel for found in kernels.values()], others, options)
+    calls, jobs = model_calls(given, flags), []
+    for problem in (problem for problem in calls if problem.kernel in kernels):
+        found = kernels[problem.kernel]
+        grid = Grid(found, {name: [value] for name, value in problem.axes.items()}).overridden(others)
+        changed = flag_values(found.kernel, others)
+        jobs += [Job(found.reference, each) for each in (grid.problems() if changed else [problem])]
+    # A kernel of the user's own is not in the patched model, but may know its shapes from the config.
+    own = [
+        found
+        for name, found in kernels.items()
+        if name not in BUILT_IN and found.kernel.from_model(given.language_config)
+    ]
+    jobs += expand([grid.overridden(flags) for grid in model_grids(given, own, "seq_len" in flags)]) if own else []
+    if not jobs:
+        raise Untraceable(f"the patched model makes no call to {' or '.join(kernels) if chosen else 'our kernels'}")
+    check_size(len(jobs))
+    return Plan(list(dict.fromkeys(jobs)), notes, inputs=_inputs(given, list(kernels.values())))
 
 
 def _inputs(given: Input | None, kernels: Sequence[Found]) -> list[Path]:

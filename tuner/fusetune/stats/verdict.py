@@ -1,15 +1,17 @@
 """Picks a round's winner. Pure: the same round and rules always give the same decision."""
 
+import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from fusetune.stats.statistics import Interval, median_interval, ratio_interval
-from fusetune_core.records import NOISY, Round, Trial
+from fusetune_core.records import NOISY, WARM, Round, Trial
 from fusetune_core.types import TORCH, Config
 
 MARGIN = 0.02  # the least gain that replaces a winner
 MOST_LOST = 0.05  # by a substitute, at the far end of its interval. A loose tie may be much slower another day
+WARM_LOSS = 0.03  # of the default's time: the most that a winner may add to it when the caches are warm
 ERROR_RATE = 0.05  # two-sided, for all of a round's challengers together
 REJECTED = ("wrong", "unrepeatable")  # one such trial bars its config from the study for good
 
@@ -100,6 +102,16 @@ def baseline_of(round_: Round | None, default: Config) -> Config:
     return round_.tritons_choice.config if round_ and round_.tritons_choice else default
 
 
+def warm_losers(round_: Round, default: Config) -> set[Config]:
+    """The configs that were not shown to keep up with the default between a producer and a consumer."""
+    trials = {trial.config: trial for trial in round_.trials if trial.samples}
+    warm = {config: us for config, t in trials.items() if isinstance(us := t.notes.get(WARM), int | float)}
+    if default not in warm:
+        return set()
+    limit = warm[default] + WARM_LOSS * 1e6 * median_interval(trials[default].samples).value
+    return {config for config in trials if warm.get(config, math.inf) > limit}
+
+
 def judge(
     round_: Round | None,
     default: Config,
@@ -115,6 +127,7 @@ def judge(
     """
     comparisons, default = Comparisons(round_), baseline_of(round_, default)
     eligible = [config for config in comparisons.times if config not in excluded]
+    losers = warm_losers(round_, default) if round_ and default in eligible else set()
     if pin is not None and pin.config in excluded:
         pin = None
     if pin is not None and pin.config not in eligible:
@@ -123,10 +136,14 @@ def judge(
         return Decision(pin.config, time, None, None, why, repeatable=repeatable, pinned=True, noise=noise_of(pin))
     if round_ is None or not eligible:
         return None
+    held_back = pin is None and any(comparisons.beats(config, default) for config in losers)
+    eligible = [config for config in eligible if config not in losers or (pin and config == pin.config)]
     title = "Triton's own choice" if round_.tritons_choice else "the default"
     winner, why = (
         (pin.config, "pinned") if pin else _pick_winner(comparisons, eligible, round_.incumbent, default, title)
     )
+    if held_back and winner == default:
+        why = f"{title} stays: a challenger is faster on cold inputs, but not when they are still in the cache"
 
     def over(config: Config, baseline: Config | None) -> Interval | None:
         return comparisons.speedup(config, baseline) if baseline is not None and baseline in comparisons.times else None

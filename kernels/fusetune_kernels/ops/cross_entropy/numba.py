@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from fusetune_core.types import Params, Problem
+from fusetune_kernels.backends.numba.exp import exp
 from fusetune_kernels.backends.numba.pointers import pointer, scratch
 from fusetune_kernels.backends.numba.simd import absolute, fma, load, rounded, store, total, where_less, zeros
 from fusetune_kernels.backends.numba.threads import Frame, Task, inline, next_item
 from fusetune_kernels.kernel import Launch
-from fusetune_kernels.ops.attention.numba.tiles import exp
 from fusetune_kernels.ops.cross_entropy.chunks import Chunked
 
 Tensor = torch.Tensor

@@ -108,7 +108,7 @@ def _norm(centered: bool, x: Tensor, weight: Any, bias: Any, residual: Any, shap
     if type(eps) is not float:
         if isinstance(eps, bool):
             raise InputError(f"eps must be a number from 0, not {eps!r}")
-        eps = real_number("eps", eps)
+        eps = real_number("eps", eps, "a number from 0")
     if not x.is_cpu and autocasting() and is_widened(centered, x, rounding):
         total = x if residual is None else x + residual
         weight, bias = (each if each is None else each.float() for each in (weight, bias))

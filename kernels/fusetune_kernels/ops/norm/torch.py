@@ -17,7 +17,10 @@ def _rms_norm(
     x: Tensor, weight: Any, bias: Any, added: Any, grad: Any, stats: Any, options: Options
 ) -> tuple[Any, ...]:
     if grad is not None:
-        wanted, rstd = [True, options.training and weight is not None], reference.unpack(x, stats, options)[1]
+        wanted, rstd = (
+            [True, options.training and weight is not None],
+            reference.unpack(x, stats.contiguous(), options)[1],
+        )
         dx, d_weight = aten_operator("fused_rms_norm_backward")(grad, x, options.shape, rstd, weight, wanted)
         return dx if added is None else dx + added, d_weight if wanted[1] else None, None
     total = None if added is None else x + added
@@ -46,7 +49,7 @@ def _layer_norm(
         out, mean, rstd = torch.native_layer_norm(x, options.shape, *wide, options.eps)
         return out, None, reference.pack(x, (mean, rstd), options).to(working_dtype(x))
     wanted = [True, options.training and weight is not None, options.training and bias is not None]
-    found = reference.unpack(x, stats, options)
+    found = reference.unpack(x, stats.contiguous(), options)  # the operator ignores their strides
     # The CPU operator sums the weight's gradient in the dtype of x, which leaves few digits of a half one.
     given = (grad.float(), x.float()) if x.is_cpu and x.dtype.itemsize == 2 and any(wanted[1:]) else (grad, x)
     dx, *rest = torch.ops.aten.native_layer_norm_backward.default(*given, options.shape, *found, *wide, wanted)

@@ -2,8 +2,10 @@
 
 import contextlib
 import gc
+import math
 import os
 import random
+import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -16,7 +18,7 @@ import torch
 from fusetune.measure.check.memory import memory_needed, surely_fits
 from fusetune.measure.check.workload import Checked, Workload
 from fusetune.measure.failures import Failure, ProblemError, classify, explain
-from fusetune.measure.timing import peaks
+from fusetune.measure.timing import peaks, warm
 from fusetune.measure.timing.contention import STOLEN, Monitor
 from fusetune.measure.timing.retakes import Retakes
 from fusetune.measure.timing.timers import Cpu, Hardware, Timer, host_threads
@@ -25,7 +27,7 @@ from fusetune.measure.worker.child import NOBODY, Progress
 from fusetune.measure.worker.messages import AuditRequest, Identity, MeasureRequest, Vote
 from fusetune.stats import stopping
 from fusetune_core.errors import FusetuneError
-from fusetune_core.records import NOISY, Study, Trial
+from fusetune_core.records import NOISY, WARM, Study, Trial
 from fusetune_core.types import Config, Problem, Scalar
 from fusetune_kernels.registry import find_kernel
 
@@ -42,13 +44,14 @@ class _Candidate:
     samples: list[float] = field(default_factory=list)
     failure: Failure | None = None
     retaken: int = 0
+    warm_us: float = 0.0
 
     def result(self, run_id: str, noise: str) -> Trial:
         if self.failure is not None:
             repeatable = False if self.failure.status == "unrepeatable" else None
             return Trial(run_id, self.config, self.failure.status, (), self.failure.message, repeatable)
         assert self.checked is not None and self.timer is not None
-        extra: dict[str, Scalar] = {"retaken_samples": self.retaken, NOISY: noise}
+        extra: dict[str, Scalar] = {"retaken_samples": self.retaken, NOISY: noise, WARM: self.warm_us}
         notes = self.timer.notes | {name: value for name, value in extra.items() if value}
         facts = self.checked.repeatable, self.checked.workspace_bytes, notes
         return Trial(run_id, self.config, "ok", tuple(self.samples), "", *facts)
@@ -150,6 +153,8 @@ class Runner:
                     request.deadline is not None and 2 * time.monotonic() - began >= request.deadline
                 ):
                     break
+        if not noise:
+            self._sample_warm(candidates, workload, request)
         self._progress.announce(NOBODY)
         if len(candidates) > 1:  # nobody can be blamed for damage, and the next trial must not be
             workload.repair()
@@ -193,6 +198,35 @@ class Runner:
         finally:
             gc.enable()
 
+    def _sample_warm(self, candidates: list[_Candidate], workload: Workload, request: MeasureRequest) -> None:
+        """Times a round's default, which comes first, and its closest challengers again, as a model would call them."""
+        default, *others = candidates
+        if default.failure is not None or not warm.fits_in_cache(workload, self._hardware.cache_bytes):
+            return
+        cold = {each.number: statistics.median(each.samples) for each in candidates if each.failure is None}
+        close = [each for each in others if cold.get(each.number, math.inf) <= stopping.WARM_REACH * cold[0]]
+        chosen = [default, *sorted(close, key=lambda each: cold[each.number])[: stopping.WARM_CHALLENGERS]]
+        timers: dict[int, Timer] = {}
+        for each in chosen if close else ():
+            with self._blaming(each, workload):
+                assert each.checked is not None
+                chain = warm.between_producer_and_consumer(workload, each.checked)
+                graph = each.config.implementation not in request.no_graph
+                timers[each.number] = self._hardware.timer(workload, chain, graph)
+        samples: dict[int, list[float]] = {number: [] for number in timers}
+        started, done = time.monotonic(), not timers
+        while not done and default.failure is None:
+            for each in self._shuffler.sample(chosen, len(chosen)):
+                if each.failure is None:
+                    with self._blaming(each, workload):
+                        samples[each.number].append(timers[each.number].sample())
+            now = time.monotonic()
+            done = stopping.warm_done(len(samples[0]), now - started, now >= (request.deadline or math.inf))
+        for each in chosen if timers and default.failure is None else ():
+            if each.failure is None:  # differences within a turn cancel the machine's drift
+                extra = statistics.median(a - b for a, b in zip(samples[each.number], samples[0], strict=True))
+                each.warm_us = float(f"{1e6 * (statistics.median(samples[0]) + extra):.5g}")
+
     @contextlib.contextmanager
     def _blaming(self, candidate: _Candidate, workload: Workload) -> Iterator[Callable[[], None]]:
         """Whatever goes wrong inside, or ends the process, is this config's fault."""
@@ -215,7 +249,7 @@ class Runner:
         held = self._workload
         return held is not None and self._loaded == ref and held.problem == problem
 
-    def _load(self, ref: str, problem: Problem, vote: Vote | None) -> Workload:
+    def _load(self, ref: str, problem: Problem, vote: Vote | None = None) -> Workload:
         if self._workload is None or not self._holds(ref, problem):
             self._unload()
             kernel, hardware, agreed = _kernel(ref), self._hardware, None

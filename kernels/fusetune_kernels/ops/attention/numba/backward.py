@@ -8,6 +8,7 @@ import math
 from functools import cache
 from typing import Any
 
+from fusetune_kernels.backends.numba.exp import exp
 from fusetune_kernels.backends.numba.pointers import pointer
 from fusetune_kernels.backends.numba.simd import fma, load, store, total, zeros
 from fusetune_kernels.backends.numba.threads import Frame, Task, next_item, outline, tally
@@ -26,7 +27,6 @@ from fusetune_kernels.ops.attention.numba.tiles import (
     SHAPE_FIELDS,
     add_transposed,
     aligned,
-    exp,
     fill,
     multiply,
     paired,

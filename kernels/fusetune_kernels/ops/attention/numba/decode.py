@@ -11,6 +11,7 @@ import math
 from functools import cache
 from typing import Any
 
+from fusetune_kernels.backends.numba.exp import exp
 from fusetune_kernels.backends.numba.pointers import item_bytes, native, pointer, scratch
 from fusetune_kernels.backends.numba.simd import (
     all_equal,
@@ -34,7 +35,6 @@ from fusetune_kernels.ops.attention.numba.tiles import (
     LOWEST,
     SHAPE_FIELDS,
     aligned,
-    exp,
     fill,
     read_rows,
     scale_panel,

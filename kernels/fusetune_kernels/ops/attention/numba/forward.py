@@ -9,6 +9,7 @@ import math
 from functools import cache
 from typing import Any
 
+from fusetune_kernels.backends.numba.exp import exp
 from fusetune_kernels.backends.numba.pointers import pointer
 from fusetune_kernels.backends.numba.simd import all_equal, load, store, where_less, zeros
 from fusetune_kernels.backends.numba.threads import Frame, Task, next_item, outline, tally
@@ -19,7 +20,6 @@ from fusetune_kernels.ops.attention.numba.tiles import (
     SHAPE_FIELDS,
     add_transposed,
     aligned,
-    exp,
     fill,
     multiply,
     read_rows,
