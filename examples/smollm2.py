@@ -63,25 +63,9 @@ def paired_times(first: Callable[[], object], second: Callable[[], object], pair
     return tuple(each[1:] for each in times)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
-    parser.add_argument("--out", type=Path, default=Path("results/smollm2"))
-    parser.add_argument("--job", action="store_true", help="only run the patched model, as the recorded job")
-    args = parser.parse_args()
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    original = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(device).eval()
-    tokenizer = AutoTokenizer.from_pretrained(args.model)
-    tokens = tokenizer(PROMPT * 10, return_tensors="pt").input_ids.to(device)
-    patched = copy.deepcopy(original)
-    report = fk.patch_model(patched)
-    if args.job:
-        generate(patched, tokens)
-        train(patched, tokens)
-        return
-
-    print(report, flush=True)
-    shapes, table, db = args.out / "shapes.jsonl", args.out / "configs.json", f"--db={args.out / 'fusetune.db'}"
+def tune(out: Path) -> None:
+    """Records the job in another process, tunes its calls, and loads the table."""
+    shapes, table, db = out / "shapes.jsonl", out / "configs.json", f"--db={out / 'fusetune.db'}"
     shapes.unlink(missing_ok=True)
     subprocess.run([sys.executable, *sys.argv, "--job"], env=os.environ | {"FUSETUNE_RECORD": str(shapes)}, check=True)
     # --force: this process, which only waits, holds the same GPU.
@@ -89,6 +73,29 @@ def main() -> None:
         subprocess.run([sys.executable, "-m", "fusetune", *map(str, command), db], check=True)
     fk.load_configs(table)
     fk.warmup(shapes)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
+    parser.add_argument("--out", type=Path, default=Path("results/smollm2"))
+    parser.add_argument("--job", action="store_true", help="only run the patched model, as the recorded job")
+    parser.add_argument("--no-tuning", action="store_true", help="compare with the default configs")
+    args = parser.parse_args()
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    original = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(device).eval()
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    tokens = tokenizer(PROMPT * 10, return_tensors="pt").input_ids.to(device)
+    patched = copy.deepcopy(original)
+    report = fk.patch_model(patched, loss=True)
+    if args.job:
+        generate(patched, tokens)
+        train(patched, tokens)
+        return
+
+    print(report, flush=True)
+    if not args.no_tuning:
+        tune(args.out)
 
     same_tokens = torch.equal(generate(original, tokens), generate(patched, tokens))
     (loss, grads), (new_loss, new_grads) = train(original, tokens), train(patched, tokens)

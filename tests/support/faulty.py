@@ -118,7 +118,7 @@ fatal_reference = replace(double, name="fatal_reference", reference=lambda probl
 
 
 def _prepare_on_card(problem, params, x):
-    from support.cuda import card
+    from support.fake_cuda import card
 
     fault = params["fault"]
 
@@ -144,7 +144,7 @@ def _prepare_on_card(problem, params, x):
 
 
 def _prepare_in_place(problem, params, x):
-    from support.cuda import card
+    from support.fake_cuda import card
 
     return lambda x: card.launch(lambda: x.mul_(2), 10)
 

@@ -36,7 +36,7 @@ SWAPS = {
     "gpt_neox": {"layer_norm": 5, "rope": 2, "attention": 1, "cross_entropy": 1},
     "gpt2": {"layer_norm": 5, "attention": 1, "cross_entropy": 1},
     "bert": {"layer_norm": 6, "attention": 1},
-    "t5": {"glu": 4},
+    "t5": {"glu": 4, "rms_norm": 12},
 }
 
 

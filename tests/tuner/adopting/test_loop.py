@@ -85,7 +85,7 @@ def test_a_ban_on_the_dashboard_reaches_every_rank(copied):
     from fusetune_server.app import create_app
 
     with (
-        open_store(copied.folder / "fusetune.db") as store,
+        open_store(copied.folder / "fusetune.db", create=True) as store,
         TestClient(create_app(store), "http://localhost") as client,
     ):
         row = next(row for row in store.catalog().find(None) if row.study.problem.axes.get("fault") == "")

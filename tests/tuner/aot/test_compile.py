@@ -13,7 +13,7 @@ from fusetune.store import open_store
 from fusetune_core.types import Config
 from fusetune_kernels.registry import find_kernel
 from support import faulty, libcuda
-from support.cuda import StandInWorker
+from support.fake_cuda import StandInWorker
 
 pytest.importorskip("triton")
 SUPPORT = Path(faulty.__file__).parent

@@ -17,7 +17,7 @@ from fusetune.measure.worker.runner import Runner
 from fusetune_core.errors import FusetuneError, InputError
 from fusetune_kernels.registry import find_kernel
 from support import faulty
-from support.cuda import UUIDS, Card, StandInWorker
+from support.fake_cuda import UUIDS, Card, StandInWorker
 from support.faulty import config, ref
 
 pytest.importorskip("triton")

@@ -10,7 +10,7 @@ import torch
 from fusetune import doctor
 from fusetune.doctor import c_compiler, driver_for_ptxas, gpu_access
 from fusetune.measure import nvml
-from support.cuda import UUIDS, Card, StandInWorker
+from support.fake_cuda import UUIDS, Card, StandInWorker
 
 DRIVER = nvml.Driver("570.86.10", (12, 8), 8)
 

@@ -216,4 +216,4 @@ class StandInRunner(Runner):
 class StandInWorker(PrecompilingWorker):
     """A real worker and worker process, on the stand-in card."""
 
-    _RUNNER = "support.cuda:StandInRunner"
+    _RUNNER = "support.fake_cuda:StandInRunner"
