@@ -1,4 +1,4 @@
-"""A compiled Llama block's training step, patched against unpatched. Opaque operators stop torch.compile's fusion."""
+"""A compiled Llama block's training step, patched against unpatched. Patching must not get in the compiler's way."""
 
 import copy
 from typing import Any
@@ -47,10 +47,11 @@ def main() -> None:
     with fk.trace() as calls:
         for each in blocks.values():
             each["patched"]()
-    fk.load_configs(tune([call.problem for call in calls], args, trials=12))
+    if calls:
+        fk.load_configs(tune([call.problem for call in calls], args, trials=12))
     heading("fp32 block", "unpatched, ms", "patched, ms", "unpatched over patched", "loss, unpatched", "loss, patched")
     for (hidden, *_, tokens), each in blocks.items():
-        old, new = interleave({name: [step] for name, step in each.items()}, lambda name: None, 10).values()
+        old, new = interleave({name: [step] for name, step in each.items()}, lambda name: None, 30).values()
         losses = (f"{step().item():.6f}" for step in each.values())
         row(f"hidden {hidden}, 2×{tokens} tokens", f"{old * 1e3:.1f}", f"{new * 1e3:.1f}", f"{old / new:.3f}", *losses)
 

@@ -44,7 +44,7 @@ def step(model: Any, inputs: dict[str, torch.Tensor]) -> tuple[float, float]:
     return loss.item(), time.perf_counter() - started
 
 
-def memory(model: Any, inputs: dict[str, torch.Tensor]) -> tuple[int, int]:
+def memory(model: Any, inputs: dict[str, torch.Tensor], backward: bool = True) -> tuple[int, int]:
     """The bytes that are saved for backward, and the peak of those that the step allocates. Weights are in neither."""
     weights, saved = {p.untyped_storage().data_ptr() for p in model.parameters()}, {}
 
@@ -56,7 +56,8 @@ def memory(model: Any, inputs: dict[str, torch.Tensor]) -> tuple[int, int]:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
         with torch.autograd.graph.saved_tensors_hooks(note, lambda t: t):
             loss = model(**inputs, use_cache=False).loss
-        loss.backward()
+        if backward:
+            loss.backward()
     events = (each for each in profile.profiler.kineto_results.events() if each.name() == "[memory]")
     held = peak = 0
     for event in sorted(events, key=lambda each: each.start_ns()):
@@ -71,10 +72,12 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=1024)
     parser.add_argument("--pairs", type=int, default=5)
     parser.add_argument("--compile", action="store_true")
+    parser.add_argument("--saved", action="store_true", help="only what is saved, which takes one forward pass")
+    parser.add_argument("--speed", action="store_true", help="only the speed, after a short warm-up")
     args = parser.parse_args()
     target = COMPILED if args.compile else SPEED
     print(f"{args.dtype}, 2×{args.tokens:,} tokens, {args.pairs} pairs. The target is {target}× the speed.\n")
-    sizes = () if args.compile else (f"saved, MB (target {SAVED}×)", "peak, MB")
+    sizes = () if args.compile or args.speed else (f"saved, MB (target {SAVED}×)", "peak, MB")
     heading("model", "unpatched, s", "patched, s", "speed (range)", "losses", "gradients differ by", *sizes)
     for family in args.models.split(","):
         torch.manual_seed(0)
@@ -82,10 +85,22 @@ def main() -> None:
         plain = transformers.AutoModelForCausalLM.from_config(config, dtype=DTYPES[args.dtype]).to(DEVICE).train()
         fk.patch_model(patched := copy.deepcopy(plain), loss=True)
         inputs, models = batch(config.vocab_size, args.tokens), [plain, patched]
+        if args.saved:
+            old_bytes, new_bytes = (memory(each, inputs, backward=False)[0] for each in models)
+            row(
+                family,
+                *[""] * 5,
+                f"{old_bytes / 1e6:,.0f} to {new_bytes / 1e6:,.0f} ({new_bytes / old_bytes:.2f}×)",
+                "",
+            )
+            continue
         if args.compile:
             models, cells = [torch.compile(each) for each in models], []
             for each in models:
                 step(each, inputs)
+        elif args.speed:
+            cells = []
+            step(patched, batch(config.vocab_size, 16))
         else:  # this is the warm-up too
             pairs = zip(*(memory(each, inputs) for each in models), strict=True)
             cells = [f"{old / 1e6:,.0f} to {new / 1e6:,.0f} ({new / old:.2f}×)" for old, new in pairs]

@@ -8,7 +8,7 @@ TIGHT = 0.02  # the interval's width, as a share of the median
 LOSING = 1.1  # even the fastest sample is this much slower than the best config's time
 TRIAL_SECONDS, TRIAL_FEWEST, TRIAL_MOST = 0.06, 3, 50
 ROUND_SECONDS, ROUND_FEWEST, ROUND_USUAL, ROUND_MOST = 1.5, 7, 10, 60
-WARM_SECONDS, WARM_FEWEST, WARM_MOST = 0.25, 9, 30
+WARM_SECONDS, WARM_FEWEST, WARM_MOST = 0.25, 9, 20
 WARM_CHALLENGERS, WARM_REACH = 5, 1.02  # how many get warm samples, of those that take at most this times the default
 TRIAL_RETAKES, ROUND_RETAKES = 0.02, 0.5  # seconds for taking disturbed samples again
 

@@ -1,4 +1,4 @@
-"""Times a call as a model makes it: on inputs that were just written, with its outputs read straight after.
+"""Times a call as a model makes it: on inputs that were just written, with its outputs used straight after.
 
 A sweep's own samples find the caches cold. A config that wins only there, such as one that writes around the cache,
 would make a job slower.
@@ -26,11 +26,10 @@ def between_producer_and_consumer(workload: Workload, checked: Checked) -> Check
     def chain(*args: Any) -> Any:
         args = args if mutates else first  # an update must go to the copy whose turn it is
         for t in storages(args).values():
-            _words(t).add_(0)
+            _words(t).bitwise_or_(0)
         result = launch(*args)
         for t in storages((result, [args[at] for at in mutates])).values():
-            if t.numel():
-                _words(t).amax()
+            _words(t).bitwise_or_(0)
         return result
 
     return replace(checked, launch=chain, seconds=3 * checked.seconds)

@@ -219,6 +219,7 @@ class Runner:
             for each in self._shuffler.sample(chosen, len(chosen)):
                 if each.failure is None:
                     with self._blaming(each, workload):
+                        timers[each.number].sample()  # the caches are now as this config leaves them
                         samples[each.number].append(timers[each.number].sample())
             now = time.monotonic()
             done = stopping.warm_done(len(samples[0]), now - started, now >= (request.deadline or math.inf))

@@ -91,10 +91,13 @@ def prepare(
         enable_fp_fusion=False,  # a fused multiply-add would skip the rounding of the product
     )  # fmt: skip
 
+    laid_out_alike = t.stride() == strides  # then `empty_like` does, which has no sizes to parse
+
     def launch(t: Any, table: Any, sin: Any, cu_seqlens: Any, offsets: Any, options: Options, k: Any = None) -> Any:
         if unusual_angles:
             table, sin = table.cos().contiguous(), table.sin().contiguous()
-        out, k_out = t.new_empty_strided(shape, strides), None if k is None else k.new_empty_strided(*k_form)
+        out = torch.empty_like(t) if laid_out_alike else t.new_empty_strided(shape, strides)
+        k_out = None if k is None else k.new_empty_strided(*k_form)
         kernel(
             t.contiguous() if copy_first else t,
             out,
