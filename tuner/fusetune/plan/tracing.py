@@ -36,7 +36,7 @@ def build(config: Mapping[str, Any], dtype: torch.dtype) -> Any:
     named = (getattr(transformers, str(name), None) for name in known.architectures or ())
     classes = [each for each in named if getattr(each, "config_class", None) is type(known)]
     classes += [kind[type(known)] for kind in kinds if type(known) in kind]
-    chosen = classes[0][0] if isinstance(classes[0], tuple) else classes[0]
+    chosen: Any = classes[0][0] if isinstance(classes[0], tuple) else classes[0]
     with torch.device("meta"):
         model = chosen._from_config(known, dtype=dtype)
     fk.patch_model(model, loss=True)
