@@ -58,7 +58,7 @@ def load(tuner, chosen=None, banned=None):
     problem, device = calls[0].problem, calls[0].device
     entries = [Entry(problem, device, environment_of(tuner), chosen)] if chosen else []
     tables.install(Table(entries, [Ban(problem.kernel, banned)] if banned else []))
-    fk.patch_triton()
+    fk.patch_triton("tune")
     return problem
 
 

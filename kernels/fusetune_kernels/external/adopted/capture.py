@@ -29,6 +29,10 @@ class Unrepeatable(Exception):
     """A launch cannot be recorded. The message says why."""
 
 
+def _reason(error: Exception) -> str:
+    return (str(error) if isinstance(error, Unrepeatable | ValueError) else f"{type(error).__name__}: {error}")[:1000]
+
+
 class Capture:
     """Records one tuner's distinct launches."""
 
@@ -47,13 +51,13 @@ class Capture:
             return
         try:
             launch: _Launch | str = _Launch(self._tuner, self._home, args, keywords)
-        except Unrepeatable as reason:
-            launch = str(reason)
+        except Exception as error:  # recording must never stop the job
+            launch = _reason(error)
         yield
         try:
             recorder.append(launch_line(problem, launch if isinstance(launch, str) else launch.finish()))
-        except (Unrepeatable, ValueError) as reason:
-            recorder.append(launch_line(problem, str(reason)))
+        except Exception as error:
+            recorder.append(launch_line(problem, _reason(error)))
 
     def _is_new(self, problem: Problem, values: Keywords) -> bool:
         tensors = [t for value in values.values() for t in naming.tensors_in(value)]

@@ -157,12 +157,13 @@ def hooked(triton_run: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def patch_triton(on_miss: str = "tune") -> None:
+def patch_triton(on_miss: str | None = None) -> None:
     """Makes every `@triton.autotune` kernel take its config from the loaded table, here and in child processes.
 
     For a launch that the table does not cover, `on_miss` is "tune" to let Triton benchmark as usual, "first" to take
-    the first config, or "error" to raise.
+    the first config, or "error" to raise. By default it stays as `tune exec` set it, or else is "tune".
     """
+    on_miss = on_miss or miss_rule()
     if on_miss not in ON_MISS:
         raise unknown("on_miss", on_miss, ON_MISS)
     try:

@@ -15,7 +15,9 @@ from fusetune.measure.check.workload import Checked, Workload
 
 def fits_in_cache(workload: Workload, cache_bytes: int) -> bool:
     """Whether a job could find the inputs or the outputs warm at all."""
-    return 0 < min(total_bytes(workload.copies[0].args), workload.expected.total_bytes or cache_bytes) <= cache_bytes
+    return any(
+        0 < size <= cache_bytes for size in (total_bytes(workload.copies[0].args), workload.expected.total_bytes)
+    )
 
 
 def between_producer_and_consumer(workload: Workload, checked: Checked) -> Checked:
