@@ -97,7 +97,10 @@ def test_a_ban_on_the_dashboard_reaches_every_rank(copied):
         client.post("/api/v1/releases", json=review).raise_for_status()
         (copied.folder / "live.json").write_bytes(client.get("/api/v1/table").raise_for_status().content)
     ranks = "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2
-    said = copied.tune("exec", "--configs", "live.json", "--", sys.executable, *ranks, "planted.py", "rows").stdout
+    # The interpreter's device is the CPU with its threads, and torchrun would give each rank only one.
+    threads = str(row.study.device.units)
+    command = sys.executable, *ranks, "planted.py", "rows"
+    said = copied.tune("exec", "--configs", "live.json", "--", *command, OMP_NUM_THREADS=threads).stdout
     assert said.count('"BLOCK": 64') == 2
 
 

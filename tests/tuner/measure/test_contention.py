@@ -106,7 +106,8 @@ def runner(machine, monkeypatch):
 
 
 @pytest.mark.parametrize(("script", "noise"), [([{"steal": 50}], ""), ([{"steal": 1, "user": 1}] * 999, STOLEN)])
-def test_stolen_time_repeats_the_round_once(machine, runner, script, noise):
+def test_stolen_time_repeats_the_round_once(machine, runner, script, noise, monkeypatch):
+    monkeypatch.setattr("fusetune.measure.timing.warm.fits_in_cache", lambda *_: False)  # only cold samples count
     machine.script = list(script)
     trials = runner.round(MeasureRequest(faulty.ref(), PROBLEM, CONFIGS, "run", None, None))
     assert Round("run", tuple(trials)).noise == noise
