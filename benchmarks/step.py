@@ -44,8 +44,8 @@ def step(model: Any, inputs: dict[str, torch.Tensor]) -> tuple[float, float]:
     return loss.item(), time.perf_counter() - started
 
 
-def memory(model: Any, inputs: dict[str, torch.Tensor], backward: bool = True) -> tuple[int, int]:
-    """The bytes that are saved for backward, and the peak of those that the step allocates. Weights are in neither."""
+def profiled(model: Any, inputs: dict[str, torch.Tensor]) -> tuple[tuple[int, int], tuple[float, float]]:
+    """The bytes saved for backward and the peak of those allocated, with weights in neither; and what `step` gives."""
     weights, saved = {p.untyped_storage().data_ptr() for p in model.parameters()}, {}
 
     def note(t: torch.Tensor) -> torch.Tensor:
@@ -55,14 +55,12 @@ def memory(model: Any, inputs: dict[str, torch.Tensor], backward: bool = True) -
     model.zero_grad()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
         with torch.autograd.graph.saved_tensors_hooks(note, lambda t: t):
-            loss = model(**inputs, use_cache=False).loss
-        if backward:
-            loss.backward()
+            result = step(model, inputs)
     events = (each for each in profile.profiler.kineto_results.events() if each.name() == "[memory]")
     held = peak = 0
     for event in sorted(events, key=lambda each: each.start_ns()):
         peak = max(peak, held := held + event.nbytes())
-    return sum(size for address, size in saved.items() if address not in weights), peak
+    return (sum(size for address, size in saved.items() if address not in weights), peak), result
 
 
 def main() -> None:
@@ -72,12 +70,11 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=1024)
     parser.add_argument("--pairs", type=int, default=5)
     parser.add_argument("--compile", action="store_true")
-    parser.add_argument("--saved", action="store_true", help="only what is saved, which takes one forward pass")
-    parser.add_argument("--speed", action="store_true", help="only the speed, after a short warm-up")
+    parser.add_argument("--once", action="store_true", help="time the one profiled pair, where a step takes minutes")
     args = parser.parse_args()
     target = COMPILED if args.compile else SPEED
-    print(f"{args.dtype}, 2×{args.tokens:,} tokens, {args.pairs} pairs. The target is {target}× the speed.\n")
-    sizes = () if args.compile or args.speed else (f"saved, MB (target {SAVED}×)", "peak, MB")
+    print(f"{args.dtype}, 2×{args.tokens:,} tokens, {1 if args.once else args.pairs} pairs. The target is {target}× the speed.\n")
+    sizes = () if args.compile else (f"saved, MB (target {SAVED}×)", "peak, MB")
     heading("model", "unpatched, s", "patched, s", "speed (range)", "losses", "gradients differ by", *sizes)
     for family in args.models.split(","):
         torch.manual_seed(0)
@@ -85,28 +82,21 @@ def main() -> None:
         plain = transformers.AutoModelForCausalLM.from_config(config, dtype=DTYPES[args.dtype]).to(DEVICE).train()
         fk.patch_model(patched := copy.deepcopy(plain), loss=True)
         inputs, models = batch(config.vocab_size, args.tokens), [plain, patched]
-        if args.saved:
-            old_bytes, new_bytes = (memory(each, inputs, backward=False)[0] for each in models)
-            row(
-                family,
-                *[""] * 5,
-                f"{old_bytes / 1e6:,.0f} to {new_bytes / 1e6:,.0f} ({new_bytes / old_bytes:.2f}×)",
-                "",
-            )
-            continue
+        results: tuple[list[Any], list[Any]] = [], []
         if args.compile:
             models, cells = [torch.compile(each) for each in models], []
             for each in models:
                 step(each, inputs)
-        elif args.speed:
-            cells = []
-            step(patched, batch(config.vocab_size, 16))
         else:  # this is the warm-up too
-            pairs = zip(*(memory(each, inputs) for each in models), strict=True)
+            step(patched, batch(config.vocab_size, 16))
+            bytes_held, steps = zip(*(profiled(each, inputs) for each in models), strict=True)
+            pairs = zip(*bytes_held, strict=True)
             cells = [f"{old / 1e6:,.0f} to {new / 1e6:,.0f} ({new / old:.2f}×)" for old, new in pairs]
-        results: tuple[list[Any], list[Any]] = [], []
-        for side in (side for pair in range(args.pairs) for side in (pair % 2, 1 - pair % 2)):
-            results[side].append(step(models[side], inputs))
+            if args.once:
+                results = [steps[0]], [steps[1]]
+        for pair in range(0 if results[0] else args.pairs):
+            for side in (pair % 2, 1 - pair % 2):
+                results[side].append(step(models[side], inputs))
         (losses, old), (new_losses, new) = (zip(*each, strict=True) for each in results)
         ratios = [a / b for a, b in zip(old, new, strict=True)]
         theirs, ours = (torch.cat([p.grad.flatten().float() for p in each.parameters()]) for each in (plain, patched))
