@@ -82,7 +82,13 @@ def test_only_close_and_equally_repeatable_ties_may_stand_in():
 
 @pytest.mark.parametrize(
     ("warm_us", "winner"),
-    [((300, 290, 302), A), ((300, 310, 302), B), ((300, 310, None), DEFAULT), ((None, None, None), A)],
+    [
+        ((300, 290, 301), A),
+        ((300, 310, 301), B),
+        ((60, 61.5, 60.2), B),  # 1.5 µs is little beside the cold call, but 7% of the warm one
+        ((300, 310, None), DEFAULT),
+        ((None, None, None), A),
+    ],
 )
 def test_a_winner_must_keep_up_with_the_default_when_the_caches_are_warm(warm_us, winner):
     round_ = make_round(RUN, {DEFAULT: 100e-6, A: 70e-6, B: 85e-6}, incumbent=A, noise=0.001)

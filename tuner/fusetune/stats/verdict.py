@@ -11,7 +11,7 @@ from fusetune_core.types import TORCH, Config
 
 MARGIN = 0.02  # the least gain that replaces a winner
 MOST_LOST = 0.05  # by a substitute, at the far end of its interval. A loose tie may be much slower another day
-WARM_LOSS = 0.03  # of the default's time: the most that a winner may add to it when the caches are warm
+WARM_LOSS = 0.02  # of the default's time: the most that a winner may add to it when the caches are warm
 ERROR_RATE = 0.05  # two-sided, for all of a round's challengers together
 REJECTED = ("wrong", "unrepeatable")  # one such trial bars its config from the study for good
 
@@ -108,7 +108,9 @@ def warm_losers(round_: Round, default: Config) -> set[Config]:
     warm = {config: us for config, t in trials.items() if isinstance(us := t.notes.get(WARM), int | float)}
     if default not in warm:
         return set()
-    limit = warm[default] + WARM_LOSS * 1e6 * median_interval(trials[default].samples).value
+    # A small call is far quicker warm than cold. Between two passes over its data, it takes about a third of the time.
+    call_us = min(1e6 * median_interval(trials[default].samples).value, warm[default] / 3)
+    limit = warm[default] + WARM_LOSS * call_us
     return {config for config in trials if warm.get(config, math.inf) > limit}
 
 
