@@ -53,9 +53,9 @@ def profiled(model: Any, inputs: dict[str, torch.Tensor]) -> tuple[tuple[int, in
         return t.detach()
 
     model.zero_grad()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda t: t):
-            result = step(model, inputs)
+    profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True)
+    with profile, torch.autograd.graph.saved_tensors_hooks(note, lambda t: t):
+        result = step(model, inputs)
     events = (each for each in profile.profiler.kineto_results.events() if each.name() == "[memory]")
     held = peak = 0
     for event in sorted(events, key=lambda each: each.start_ns()):
@@ -73,7 +73,8 @@ def main() -> None:
     parser.add_argument("--once", action="store_true", help="time the one profiled pair, where a step takes minutes")
     args = parser.parse_args()
     target = COMPILED if args.compile else SPEED
-    print(f"{args.dtype}, 2×{args.tokens:,} tokens, {1 if args.once else args.pairs} pairs. The target is {target}× the speed.\n")
+    count = 1 if args.once else args.pairs
+    print(f"{args.dtype}, 2×{args.tokens:,} tokens, {count} pairs. The target is {target}× the speed.\n")
     sizes = () if args.compile else (f"saved, MB (target {SAVED}×)", "peak, MB")
     heading("model", "unpatched, s", "patched, s", "speed (range)", "losses", "gradients differ by", *sizes)
     for family in args.models.split(","):
