@@ -14,10 +14,13 @@ class Space:
     """Every combination of `parameters` that `constraint` accepts. With no parameters it holds one empty config.
 
     List numbers in rising order: the search takes neighbours in a list to behave alike.
+    `added` names the parameters that the space gained after configs were stored, each with the value that such a config
+    implies. The space holds those configs still, so `prepare` must read its parameters as `added | params`.
     """
 
     parameters: Mapping[str, Sequence[Scalar]] = field(default_factory=dict)
     constraint: Callable[[Params], bool] | None = None
+    added: Params = field(default_factory=dict)
 
     @property
     def grid_size(self) -> int:
@@ -25,6 +28,8 @@ class Space:
         return math.prod(len(values) for values in self.parameters.values())
 
     def __contains__(self, params: Params) -> bool:
+        if self.added:
+            params = {name: value for name, value in self.added.items() if name in self.parameters} | dict(params)
         return (
             params.keys() == self.parameters.keys()
             and all(value in self.parameters[name] for name, value in params.items())
