@@ -20,6 +20,21 @@ int cuLaunchKernelEx(const Config *config, void *function, void **arguments, voi
     return failure;
 }
 
+/* A map begins with its address, so a test reads that as the argument. Its other fields are kept for the last one. */
+uint64_t last_map[16]; /* the rank, then the size, stride in bytes and block of each axis, innermost first */
+
+int cuTensorMapEncodeTiled(uint64_t *map, int type, uint32_t rank, uint64_t address, const uint64_t *sizes,
+                           const uint64_t *strides, const uint32_t *block) {
+    memset(map, 0, 128);
+    map[0] = address, last_map[0] = rank;
+    for (uint32_t i = 0; i < rank; i++) {
+        uint64_t stride = i ? strides[i - 1] : 0;
+        if (address % 16 || stride % 16 || !sizes[i] || block[i] > 256) return 1;
+        last_map[3 * i + 1] = sizes[i], last_map[3 * i + 2] = stride, last_map[3 * i + 3] = block[i];
+    }
+    return 0;
+}
+
 int cuGetErrorString(int code, const char **text) { *text = "an illegal memory access was encountered"; return 0; }
 int cuCtxGetCurrent(void **context) { *context = (void *)1; return 0; }
 int cuDeviceGet(int *device, int ordinal) { *device = ordinal; return 0; }

@@ -53,5 +53,11 @@ class FakeCuda:
         self._kept = len(sizes)
 
     @property
+    def last_map(self):
+        """The size, stride in bytes and block of each axis of the last tensor descriptor, innermost first."""
+        rank, *fields = (ctypes.c_uint64 * 16).in_dll(self._library, "last_map")
+        return [tuple(fields[3 * axis : 3 * axis + 3]) for axis in range(rank)]
+
+    @property
     def arguments(self):
         return (ctypes.c_uint64 * 64).in_dll(self._library, "last_arguments")[: self._kept]

@@ -37,11 +37,18 @@ class Access(NamedTuple):
     run: int  # elements that one warp covers along the axis of those
 
 
+class Described(NamedTuple):
+    dtype: torch.dtype
+    shape: tuple
+    strides: tuple
+    block: tuple
+
+
 @dataclass(frozen=True)
 class Launched:
     name: str
     grid: tuple
-    arguments: tuple  # each tensor is given as its dtype
+    arguments: tuple  # each tensor is given as its dtype, and each descriptor as a `Described`
     shared: int
     assembly: str  # PTX or AMDGCN
     variant: str  # equal for launches of one compiled binary
@@ -74,8 +81,14 @@ def _record(name, point, arch, params, calls=1):
     return driver.launched
 
 
+def _plain_argument(arg):
+    if hasattr(arg, "block_shape"):
+        return Described(arg.base.dtype, tuple(arg.shape), tuple(arg.strides), tuple(arg.block_shape))
+    return arg.dtype if isinstance(arg, torch.Tensor) else arg
+
+
 def _plain(launched, *more):
-    given = tuple(arg.dtype if isinstance(arg, torch.Tensor) else arg for arg in launched.arguments)
+    given = tuple(map(_plain_argument, launched.arguments))
     binary, metadata = launched.binary, launched.binary.metadata
     return Launched(metadata.name, launched.grid, given, metadata.shared, binary.assembly, metadata.hash, *more)
 

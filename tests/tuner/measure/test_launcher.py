@@ -14,6 +14,7 @@ import torch
 
 import fusetune_kernels as fk
 from fusetune.aot.targets import TARGETS
+from fusetune_kernels.backends.triton.descriptors import Blocks, DescriptorLaunch
 from fusetune_kernels.backends.triton.launch import TritonLaunch
 from fusetune_kernels.registry import BUILT_IN, find_kernel
 from fusetune_kernels.runtime.dispatch import force
@@ -129,6 +130,41 @@ def test_a_device_fault_is_raised_from_the_kept_kernel_too(cuda):
     cuda.fail_with(700)
     with pytest.raises(RuntimeError, match=r"Triton Error \[CUDA\]: an illegal memory access"):
         launch(x, None, x, floats=(1.0,))
+
+
+@triton.jit
+def scale_block(x, out, x_blocks, factor, stride):
+    rows, columns = tl.arange(0, 8)[:, None], tl.arange(0, 16)[None, :]
+    block = tl.load(x + rows * stride + columns) if x_blocks is None else x_blocks.load([0, 0])
+    tl.store(out + rows * 16 + columns, block * factor)
+
+
+def block_launcher(stride):
+    blocks = Blocks("x", torch.float32, (9, 18), (stride, 1), (8, 16))
+    return DescriptorLaunch(scale_block, 1, torch.device("cpu"), {"stride": stride}, [blocks])
+
+
+@inside
+def test_each_call_gets_a_descriptor_of_its_own_tensor(cuda):
+    launch, tensors, out = block_launcher(20), torch.zeros(3, 9, 20), torch.zeros(8, 16)
+    cuda.keep_arguments(8, 8, 8, 4, 4, 8, 8, 4, 4)  # a descriptor is followed by its shape and strides
+    for x in tensors:
+        launch(x, out, floats=(2.0,))
+        assert cuda.arguments == [x.data_ptr(), out.data_ptr(), x.data_ptr(), 9, 18, 20, 1, 0x40000000, 20]
+        assert cuda.last_map == [(18, 0, 16), (9, 80, 8)]
+
+
+@inside
+def test_what_cannot_be_described_goes_through_pointers(cuda):
+    launch, x, used = block_launcher(20), torch.zeros(200), []
+    for offset in (1, 0, 0, 1, 4):
+        launch(x[offset:], x, floats=(2.0,))
+        used.append(cuda.read("last_function"))
+    assert used[0] == used[3] != used[1] == used[2] == used[4]
+    cuda.keep_arguments(8, 8, 4, 4)
+    for each, given, stride in ((launch, x[1:], 20), (block_launcher(19), x, 19)):
+        each(given, x, floats=(2.0,))
+        assert cuda.arguments == [given.data_ptr(), x.data_ptr(), 0x40000000, stride]
 
 
 @inside

@@ -16,6 +16,7 @@ class TritonLaunch:
     The kernel takes its pointers first (None for an unused one), then any floats that change between calls, then
     `fixed` by name. Triton specialises on dtypes, integer values and pointer alignment. Only the last can change here,
     so the compiled kernel is kept for calls whose pointers are all aligned, and the rest go through Triton's binder.
+    `descriptors.DescriptorLaunch` adds tensor descriptors to the arguments.
     """
 
     def __init__(
