@@ -127,16 +127,18 @@ def case(shape: Shape, backward: bool) -> Case:
 
 def main() -> None:
     args = options(__doc__)
-    quick = ON_A_GPU if DEVICE.type == "cuda" else ORDINARY[0]
-    groups = ([quick], [], []) if args.quick else (ORDINARY, UNUSUAL, MASKED)
-    ordinary, unusual, masked = (
-        [case(shape, backward) for shape in group for backward in (False, True)] for group in groups
+    on_a_gpu = [ON_A_GPU] if DEVICE.type == "cuda" else []
+    groups = ([] if on_a_gpu else ORDINARY[:1], [], []) if args.quick else (ORDINARY, UNUSUAL, MASKED)
+    large, ordinary, unusual, masked = (
+        [case(shape, backward) for shape in group for backward in (False, True)] for group in (on_a_gpu, *groups)
     )
-    cases = ordinary + unusual + masked
+    cases = large + ordinary + unusual + masked
     results = run_cases("Attention", cases, args, trials=10)
     heading("figure", "measured")
     row("slower than PyTorch's best by more than 5% and 10 µs", slower(results, "PyTorch", 10e-6))
-    goal(results.values(), "FlashAttention-2", 1)
+    for each in large:
+        rate = {each.label: each.work("flops") / results[each.label]["tuned"] / 1e12} if each.label in results else {}
+        goal(f"attention {'backward' if each.backward else 'forward'} at {{}}", 490, "{:.0f} TFLOP/s", rate)
     if args.quick or args.only:
         return
     for kind, group in (("dv ≠ d or causal with sq ≠ sk", unusual), ("a window or padding", masked)):

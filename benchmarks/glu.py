@@ -3,7 +3,7 @@
 from functools import partial
 
 import torch
-from harness import Case, goal, run_cases, slower, speedup
+from harness import Case, bandwidth_goal, run_cases, slower, speedup
 from peers import glu_peers
 from sweeping import options
 from timing import DEVICE, Function, compiled, heading, row
@@ -31,13 +31,14 @@ TORCH = {
 
 def case(activation: str, dtype: str, rows: int, width: int, backward: bool) -> Case:
     new = partial(torch.randn, rows, width, dtype=DTYPES[dtype], device=DEVICE, requires_grad=backward)
+    copy = {"clone": lambda gate, up: gate.clone()} if DEVICE.type == "cuda" else {}
     return Case(
         f"{activation} {dtype} {rows}×{width} {'backward' if backward else 'forward'}",
         lambda: (new(), new()),
         OURS[activation],
         {"eager": TORCH[activation], "compile": compiled(TORCH[activation]), **glu_peers(activation, backward)},
         backward,
-        {} if backward else {"product": torch.mul},
+        ({} if backward else {"product": torch.mul}) | copy,
     )
 
 
@@ -62,7 +63,7 @@ def main() -> None:
     heading("figure", "measured")
     row("the faster of eager and compile, over ours", f"{speedup(results.values(), 'eager', 'compile'):.2f}×")
     row("gate * up over ours, forward", f"{speedup(results.values(), 'product'):.2f}×")
-    goal(results.values(), "product", 0.9)
+    bandwidth_goal("the gated activations", cases, results)
     row("slower than eager by more than 5% and 5 µs", slower(results, "eager", 5e-6))
     row("tensors saved for backward, ours and eager's", f"{saved_tensors(fk.swiglu)}, {saved_tensors(TORCH['silu'])}")
 

@@ -23,6 +23,7 @@ BENCHMARKS = ("rope", "norms", "glu", "cross_entropy", "attention", "kronecker",
 ADOPTION = "adoption"  # compiles a library's 150 configs, so it gets as long again as the rest
 DOCTOR_SHARE, TESTS_SHARE = 0.1, 0.5  # of the time that is left
 PASSED, LATE = "passed", "OUT OF TIME"
+GOAL = "goal: "  # starts the rows in which a benchmark sets a figure against its goal
 
 
 class Step:
@@ -73,7 +74,14 @@ class Report:
         print(f"{name}: {outcome}, in {time.monotonic() - self._since:.0f} s", flush=True)
         self.outcomes[name], self._sections, self._since = outcome, self._sections + text, time.monotonic()
         rows = "".join(f"| {step} | {result} |\n" for step, result in self.outcomes.items())
-        self.path.write_text(f"# Device check\n\n| step | outcome |\n|---|---|\n{rows}{self._sections}", "utf-8")
+        summary = f"# Device check\n\n| step | outcome |\n|---|---|\n{rows}{self._goals()}"
+        self.path.write_text(summary + self._sections, "utf-8")
+
+    def _goals(self) -> str:
+        """The benchmarks' verdicts in one table. A missed goal is no failure of the check."""
+        start = f"| {GOAL}"
+        rows = "".join(f"| {line[len(start) :]}\n" for line in self._sections.splitlines() if line.startswith(start))
+        return rows and f"\n## Goals on an H100\n\n| goal | result |\n|---|---|\n{rows}"
 
 
 def run_alone(report: Report, name: str, step: Step, deadline: float) -> None:

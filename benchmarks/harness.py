@@ -6,19 +6,22 @@ import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
+from gpu_check import GOAL
 from sweeping import compile_ahead, tune
 from timing import DEVICE, Function, Times, heading, interleave, row
 
 import fusetune_kernels as fk
 from fusetune_core.table import Table
 from fusetune_core.types import TORCH, Problem
+from fusetune_kernels.registry import find_kernel
 from fusetune_kernels.runtime import tables
 from fusetune_kernels.runtime.devices import describe_device
 
 ROTATED_BYTES = 96 << 20  # inputs are rotated through this much memory, to keep them out of the caches
+BANDWIDTH_BOUND_BYTES = 256 << 20  # a call that moves less may show the host's time, or the caches' speed
 PEER_TOLERANCE = 0.1  # loose: a peer may round differently
 
 
@@ -50,6 +53,10 @@ class Case:
         with fk.trace() as calls:
             call()
         return [each.problem for each in calls]
+
+    def work(self, unit: Literal["bytes", "flops"]) -> int:
+        """The least that one call must do, by its kernels' own counts."""
+        return sum(getattr(find_kernel(problem.kernel), unit)(problem) for problem in self.problems())
 
 
 def _problems(cases: Sequence[Case]) -> list[Problem]:
@@ -148,14 +155,25 @@ def run_cases(title: str, cases: Sequence[Case], args: argparse.Namespace, trial
     return results
 
 
-def goal(results: Iterable[Times], peer: str, wanted: float) -> None:
-    """On a GPU, a row that sets the worst case against the goal for an H100."""
-    if DEVICE.type == "cuda":
-        worst = min((times[peer] / times["tuned"] for times in results if peer in times), default=None)
-        row(
-            f"{peer} over ours at worst; the goal on an H100 is {wanted:g}×",
-            f"{worst:.2f}×" if worst else "no such peer",
-        )
+def goal(aim: str, wanted: float, form: str, figures: Mapping[str, float]) -> None:
+    """On a GPU, a row that sets the worst case's figure against a goal. Only an H100 can meet or miss it."""
+    if DEVICE.type != "cuda":
+        return
+    result = "not judged: no case that it covers was run"
+    if figures:
+        worst, card = min(figures, key=figures.__getitem__), describe_device(DEVICE).name
+        verdict = f"not judged on {card}" if "H100" not in card else "met" if figures[worst] >= wanted else "MISSED"
+        result = f"{verdict}: {form.format(figures[worst])} at worst, for {worst}"
+    row(f"{GOAL}{aim.format(form.format(wanted))}", result)
+
+
+def bandwidth_goal(name: str, cases: Iterable[Case], results: Mapping[str, Times]) -> None:
+    """The least bytes that a call must move, a second, as a share of those that `clone` of its first input moves."""
+    shares = {}
+    for case in cases if DEVICE.type == "cuda" else ():
+        if (times := results.get(case.label)) and (moved := case.work("bytes")) >= BANDWIDTH_BOUND_BYTES:
+            shares[case.label] = moved / times["tuned"] / (2 * case.inputs()[0].nbytes / times["clone"])
+    goal(f"{name} at {{}} of a copy's bandwidth", 0.9, "{:.1%}", shares)
 
 
 def speedup(results: Iterable[Times], *peers: str) -> float:

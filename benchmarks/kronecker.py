@@ -36,11 +36,14 @@ def case(dtype: str, rows: int, columns: int) -> Case:
 
 def main() -> None:
     args = options(__doc__)
-    shapes = (ON_A_GPU if DEVICE.type == "cuda" else SHAPES[:1]) if args.quick else SHAPES
-    results = run_cases("Kronecker factors", [case(*shape) for shape in shapes], args, trials=8).values()
+    large = ON_A_GPU if DEVICE.type == "cuda" else []
+    cases = {shape: case(*shape) for shape in ((large or SHAPES[:1]) if args.quick else SHAPES + large)}
+    results = run_cases("Kronecker factors", list(cases.values()), args, trials=8)
     heading("figure", "measured")
-    row(f"{PEER} over ours", f"{speedup(results, PEER):.2f}×")
-    goal(results, PEER, 1.3)
+    row(f"{PEER} over ours", f"{speedup(results.values(), PEER):.2f}×")
+    judged = {cases[shape].label for shape in large}
+    ratios = {label: speedup([times], PEER) for label, times in results.items() if label in judged}
+    goal("the factor update at {} the speed of cuBLAS", 1.6, "{:.2f}×", ratios)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """RMSNorm and LayerNorm against PyTorch's own operator, torch.compile and a plain copy, in both passes."""
 
 import torch
-from harness import Case, goal, run_cases, slower, speedup
+from harness import Case, bandwidth_goal, run_cases, slower, speedup
 from peers import norm_peers
 from sweeping import options
 from timing import DEVICE, compiled, heading, row
@@ -39,7 +39,7 @@ def case(kernel: str, dtype: str, rows: int, width: int, backward: bool) -> Case
         OURS[kernel],
         {"eager": TORCH[kernel], "compile": compiled(TORCH[kernel]), **norm_peers(kernel, backward)},
         backward,
-        {} if backward else {"clone": lambda x, *rest: x.clone()},
+        {} if backward and DEVICE.type == "cpu" else {"clone": lambda x, *rest: x.clone()},
         widened=True,
     )
 
@@ -64,8 +64,9 @@ def main() -> None:
     results = run_cases("RMSNorm and LayerNorm", cases, args, trials=16)
     heading("figure", "measured")
     row("the faster of eager and compile, over ours", f"{speedup(results.values(), 'eager', 'compile'):.2f}×")
-    row("clone over ours, forward", f"{speedup(results.values(), 'clone'):.2f}×")
-    goal(results.values(), "clone", 0.9)
+    forward = [times for label, times in results.items() if label.endswith("forward")]
+    row("clone over ours, forward", f"{speedup(forward, 'clone'):.2f}×")
+    bandwidth_goal("the norms", cases, results)
     row("slower than eager by more than 5% and 5 µs", slower(results, "eager", 5e-6))
     for kernel in OURS:
         row(f"{kernel}: bytes a row saved for backward, beyond its arguments", f"{saved_bytes_a_row(kernel):g}")

@@ -8,7 +8,7 @@ import timeit
 from typing import Any
 
 import torch
-from harness import Case, goal, run_cases, slower, speedup
+from harness import Case, bandwidth_goal, run_cases, slower, speedup
 from peers import rope_peers
 from sweeping import options
 from timing import DEVICE, compiled, heading, peak_bytes, row
@@ -113,7 +113,7 @@ def main() -> None:
     heading("figure", "measured")
     for peer in ("compile", "clone", "eager", "default"):
         row(f"{peer} over ours, on the first {len(spread)} cases", f"{speedup(spread, peer):.2f}×")
-    goal(spread, "clone", 0.9)
+    bandwidth_goal("RoPE", cases, results)
     row("slower than eager by more than 5% and 5 µs", slower(results, "eager", 5e-6))
     row("choosing a config", f"{choice_seconds() * 1e6:.2f} µs")
     row("highest peak memory over the output's size", f"{max(peaks, default=float('nan')):.3f}")

@@ -1,14 +1,19 @@
 """How `make gpu-check` counts and stops. CI also runs it to the end, on fewer tests and benchmarks."""
 
+import importlib
 import runpy
 import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
+import torch
+
+import fusetune_kernels as fk
 
 SCRIPT = Path(__file__).parent.parent / "benchmarks/gpu_check.py"
 CHECK = runpy.run_path(str(SCRIPT))
@@ -69,6 +74,80 @@ def test_the_attention_benchmark_skips_the_math_backend_where_it_takes_gigabytes
         return {way.args[0].name for way in benchmark["pytorch_ways"](shape) if hasattr(way, "args")}
 
     assert tried(benchmark["ORDINARY"][0]) - tried(benchmark["ON_A_GPU"]) == {"MATH"}
+
+
+@pytest.fixture
+def judge(monkeypatch, tmp_path, capsys):
+    """Runs a quick benchmark as if on a card, with made-up seconds, and gives the goals' rows of the report."""
+    monkeypatch.syspath_prepend(SCRIPT.parent)
+    harness = importlib.import_module("harness")
+
+    def judged(name, card, seconds, **replaced):
+        benchmark = runpy.run_path(str(SCRIPT.with_name(f"{name}.py")))["main"].__globals__
+        real, gpu = benchmark["case"], torch.device("cuda" if card else "cpu")
+
+        def case(*args):
+            with monkeypatch.context() as patch:
+                patch.setitem(benchmark, "DEVICE", torch.device("cpu"))
+                return real(*args)
+
+        benchmark |= {"DEVICE": gpu, "case": case, "options": lambda _: SimpleNamespace(quick=True)} | replaced
+        benchmark["run_cases"] = lambda title, cases, *_, **__: {each.label: seconds(each.label) for each in cases}
+        monkeypatch.setattr(harness, "DEVICE", gpu)
+        monkeypatch.setattr(harness, "describe_device", lambda _: SimpleNamespace(name=card))
+        benchmark["main"]()
+        report = CHECK["Report"](tmp_path, [name])
+        report.add(name, "passed", f"\n## Benchmark\n{capsys.readouterr().out}")
+        return report.path.read_text("utf-8").partition("\n## Benchmark")[0].splitlines()[10:]
+
+    return judged
+
+
+@pytest.mark.parametrize(
+    ("card", "peer", "result"),
+    [
+        ("NVIDIA H100 80GB HBM3", 1.6, "met: 1.60×"),
+        ("NVIDIA H100 PCIe", 1.59, "MISSED: 1.59×"),
+        ("NVIDIA A100", 1.2, "not judged on NVIDIA A100: 1.20×"),
+        (None, 2, None),
+    ],
+)
+def test_the_report_holds_the_worst_case_to_the_goal_on_an_h100_alone(judge, card, peer, result):
+    rows = judge("kronecker", card, lambda label: {"tuned": 1, "matmul and lerp_": peer if "bf16" in label else 3})
+    wanted = f"| the factor update at 1.60× the speed of cuBLAS | {result} at worst, for bf16 4096×4096 |"
+    assert rows == ([wanted] if card else [])
+
+
+def test_attention_is_held_to_its_rate_in_each_pass(judge):
+    def case(shape, backward):
+        return SimpleNamespace(label=f"case {backward:d}", backward=backward, work={"flops": 1e12}.get)
+
+    rows = judge("attention", "H100", lambda label: {"tuned": 0.002 * (1 + int(label[-1])), "PyTorch": 1}, case=case)
+    assert rows == [
+        "| attention forward at 490 TFLOP/s | met: 500 TFLOP/s at worst, for case 0 |",
+        "| attention backward at 490 TFLOP/s | MISSED: 250 TFLOP/s at worst, for case 1 |",
+    ]
+
+
+def test_bandwidth_counts_the_tensors_that_each_pass_moves(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(SCRIPT.parent)
+    harness = importlib.import_module("harness")
+    gate = torch.randn(4, 64, dtype=torch.float64, requires_grad=True)
+    cases = [
+        harness.Case(label, lambda: (gate, gate), fk.swiglu, {}, label == "backward", gradient=torch.ones_like)
+        for label in ("forward", "backward")
+    ]
+    monkeypatch.setattr(harness, "DEVICE", torch.device("cuda"))
+    monkeypatch.setattr(harness, "describe_device", lambda _: SimpleNamespace(name="H100"))
+
+    def said(**seconds):
+        harness.bandwidth_goal("it", cases, {label: {"tuned": time, "clone": 2} for label, time in seconds.items()})
+        return capsys.readouterr().out
+
+    assert "not judged" in said(forward=3, backward=5)  # both are too small
+    monkeypatch.setattr(harness, "BANDWIDTH_BOUND_BYTES", 0)
+    assert "| met: 100.0% at worst" in said(forward=3)
+    assert "| MISSED: 50.0% at worst, for backward" in said(forward=3, backward=10)
 
 
 def test_a_stopped_run_keeps_its_report_and_leaves_no_process(tmp_path):
