@@ -3,13 +3,14 @@
 import contextlib
 import time
 from collections.abc import Iterable
-from concurrent.futures import Future, wait
+from concurrent.futures import CancelledError, Future, wait
 from functools import cached_property
 from typing import Any
 
 from fusetune.aot.compiling import Compilers, affordable_workers
 from fusetune.measure.worker.client import TIMEOUT, Worker
-from fusetune.measure.worker.messages import CompileRequest, MeasureRequest
+from fusetune.measure.worker.messages import UNKNOWN, Compiled, CompileRequest, MeasureRequest
+from fusetune_core.errors import FusetuneError
 from fusetune_core.records import Trial
 from fusetune_core.types import TORCH, Config, Problem
 
@@ -35,7 +36,7 @@ class PrecompilingWorker(Worker):
         return max(min(affordable_workers() // self._identity.neighbours - 1, MAX_COMPILERS), 0)
 
     def compile_ahead(self, ref: str, problem: Problem, configs: Iterable[Config]) -> None:
-        """Starts filling Triton's cache, and returns at once. A config that fails there is judged by its trial."""
+        """Starts filling Triton's cache, and returns at once. `compiled` says how that went."""
         if not self.lookahead or self._closed:
             return
         self._compilers = self._compilers or Compilers(self.lookahead, self._timeout)
@@ -45,6 +46,20 @@ class PrecompilingWorker(Worker):
             if config.implementation != TORCH and request not in self._ahead:
                 with contextlib.suppress(RuntimeError):  # another thread has just called `abort`
                     self._ahead[request] = self._compilers.start(request)
+
+    def compiled(self, ref: str, problem: Problem, config: Config, deadline: float | None) -> Compiled | None:
+        """Waits for the compiler's report on a config that was named to `compile_ahead`. None if there is none."""
+        request = CompileRequest(ref, problem, config, self.device.arch)
+        future = self._ahead.get(request)
+        if future is None or self._compilers is None:
+            return None
+        try:
+            _, report = future.result(None if deadline is None else max(deadline - time.monotonic(), 0))
+            if report.status == "ok":  # its binaries are in the cache now, and only need reading
+                [(_, report)] = self._compilers.build([request])
+        except (TimeoutError, CancelledError, RuntimeError, FusetuneError):  # its trial will judge it
+            return None
+        return None if report.status == UNKNOWN else report
 
     def _measure(self, method: str, request: MeasureRequest) -> list[Trial]:
         """Waits for the compilers that have begun on these configs, so that none is compiled twice."""

@@ -6,8 +6,10 @@ import math
 import time
 from collections.abc import Iterator
 from functools import cached_property
+from typing import Protocol, runtime_checkable
 
 from fusetune.measure import OutOfTime
+from fusetune.measure.worker.messages import Compiled
 from fusetune.search import Search
 from fusetune.select import decide
 from fusetune.store import Store
@@ -18,13 +20,21 @@ from fusetune.sweep.warmstart import WarmStart
 from fusetune.sweep.workers import WorkerRun
 from fusetune_core.records import AUTOTUNE_SECONDS, Study
 from fusetune_core.space import Space
-from fusetune_core.types import TORCH, Config
+from fusetune_core.types import TORCH, Config, Problem
 from fusetune_kernels.kernel import Kernel
 
 BRIEF = 3  # trials in a brief task: the default, and the best guesses from other problems
 RECOVERY = 5  # a problem with stale results needs one trial in this many
 _LOOKAHEAD = 3  # configs chosen early so that they can compile meanwhile; each is chosen on less evidence
+_DEFERRALS = 2  # for each trial, at most: a deferred config costs no trial, but it did cost a compilation
 COUNTABLE = 100_000  # the largest grid whose valid configs are counted
+
+
+@runtime_checkable
+class _Reporting(Protocol):
+    """A worker that can say what came of compiling a config ahead."""
+
+    def compiled(self, ref: str, problem: Problem, config: Config, deadline: float | None) -> Compiled | None: ...
 
 
 def searched_spaces(spaces: dict[str, Space]) -> dict[str, Space]:
@@ -142,16 +152,32 @@ class Tuning:
         """New configs until there have been `trials`, then those that get a second chance."""
         state = self._state
         if len(state.searched) < trials:
-            search = self._search()
+            search, deferrals, deferred = self._search(), 0, False
             while left := trials - len(state.searched):
                 wanted = int(min(1 + min(self._run.worker.lookahead, _LOOKAHEAD), left))
                 self._asked += itertools.islice(iter(search.ask, None), wanted - len(self._asked))
                 if not self._asked:
                     self._search_over = True
                     break
-                yield (config := self._asked.pop(0))
+                if deferred:  # no trial has run meanwhile to start these compiling
+                    self._run.worker.compile_ahead(*self._where, self._asked)
+                config = self._asked.pop(0)
+                if deferred := deferrals < _DEFERRALS * trials and self._defers(search, config):
+                    deferrals += 1
+                    continue
+                yield config
                 search.tell(config, state.seconds(config))
         yield from self._retries()
+
+    def _defers(self, search: Search, config: Config) -> bool:
+        """Shows the search the compiler's report on the next config, and returns whether to pass over it for now."""
+        worker = self._run.worker
+        if self._settings.strategy != "model" or not isinstance(worker, _Reporting) or self._time_to_close():
+            return False
+        report = worker.compiled(*self._where, config, self._deadline)
+        if report is None:
+            return False
+        return search.report(config, launches=report.status == "ok", spill_bytes=report.spill_bytes)
 
     def _retries(self) -> list[Config]:
         return [config for config in self._state.retries() if config not in self._banned]
@@ -164,8 +190,11 @@ class Tuning:
         search = Search(self._searched, strategy=settings.strategy, seed=settings.seed, first=first, priors=priors)
         for config in self._banned:
             search.exclude(config)
-        for build in self._store.builds(study.problem, study.device.arch, study.environment):
-            if build.status != "ok":
+        builds = self._store.builds(study.problem, study.device.arch, study.environment)
+        for build in sorted(builds, key=lambda build: build.spill_bytes or 0):  # a spill is judged beside the least
+            if build.status == "ok":
+                search.report(build.config, spill_bytes=build.spill_bytes)
+            else:
                 search.tell(build.config, None)
         for config in self._state.searched:
             search.tell(config, self._state.seconds(config))
