@@ -26,4 +26,7 @@ HAS_FP16 = re.search("extendhfsf|truncsfhf|h2f|f2h", _ASSEMBLY) is None
 HAS_FMA = "fmaf" not in _ASSEMBLY
 IS_X86 = _TRIPLE.startswith("x86_64")
 REGISTER_BYTES = 64 if "+avx512bw" in _FEATURES else 32
+HAS_BF16 = "+avx512bf16" in _FEATURES
+# On AMD's cores a bf16 dot product does twice the work of a multiply-add in the same time. On Intel's it does not.
+FAST_BF16_DOTS = HAS_BF16 and _NAME.startswith("znver")
 TAG = f"{zlib.crc32(f'{_TRIPLE} {_NAME} {_FEATURES}'.encode()):08x}"  # tells targets apart in a file's name

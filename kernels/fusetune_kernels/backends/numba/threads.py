@@ -32,16 +32,12 @@ import torch
 from numba import types
 
 from fusetune_kernels._torch_compat import library_file
+from fusetune_kernels.backends.numba.compiler import compile_task, helper
 from fusetune_kernels.backends.numba.pointers import I64, emit, native
 from fusetune_kernels.backends.numba.target import TAG
 from fusetune_kernels.fingerprint import hash_bytes
 
-# For the functions that a task calls. Arithmetic never raises, and nothing is reference-counted.
-_OPTIONS = {"error_model": "numpy", "_nrt": False}
-inline: Callable[[Callable[..., Any]], Any] = numba.njit(
-    forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS
-)
-outline: Callable[[Callable[..., Any]], Any] = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
+inline, outline = helper(forceinline=True), helper()
 
 
 def torch_symbol(name: str) -> Any:
@@ -95,11 +91,10 @@ class Frame:
     def compile(self, work: Callable[[Any], None]) -> "Task":
         """`work` may close over strings, numbers and booleans, which are constants to the compiler."""
         work = _named_by_content(work)
-        signature = types.void(self._record)
         try:
-            return Task(self, numba.cfunc(signature, cache=True, **_OPTIONS)(work))
+            return Task(self, compile_task(work, self._record, cached=True))
         except Exception:  # the disk cache is read-only, full or damaged; a fault in `work` raises again
-            return Task(self, numba.cfunc(signature, **_OPTIONS)(work))
+            return Task(self, compile_task(work, self._record, cached=False))
 
 
 def _named_by_content(work: Any) -> Any:

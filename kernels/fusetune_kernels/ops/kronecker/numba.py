@@ -2,17 +2,23 @@
 
 For each factor the gradient is first packed into float32 panels of 16 rows, stored (depth block, panel, depth, 16).
 Each square tile on or below the diagonal is then summed in scratch memory and blended into both sides of the factor.
+
+Where bf16 dot products are quick, a panel holds pairs along the depth. A gradient with values so small that those
+instructions could flush them is packed again, in float32.
 """
 
+import ctypes
 from functools import cache
 from typing import Any
 
 import torch
 
 from fusetune_core.types import Params, Problem
-from fusetune_kernels.backends.numba.gemm import multiply_tile
+from fusetune_kernels.backends.numba.bf16 import any_tiny, pair_up
+from fusetune_kernels.backends.numba.gemm import TALL_TILES, dot_tile, multiply_tile
 from fusetune_kernels.backends.numba.pointers import pointer, scratch
 from fusetune_kernels.backends.numba.simd import fma, load, prefetch, store, transpose8, zeros
+from fusetune_kernels.backends.numba.target import FAST_BF16_DOTS
 from fusetune_kernels.backends.numba.threads import Frame, Task, inline, next_item, outline
 from fusetune_kernels.backends.pages import allocator
 from fusetune_kernels.kernel import Launch
@@ -20,10 +26,11 @@ from fusetune_kernels.ops.kronecker.arguments import lerp_terms
 
 _SUMS = 256 * 256 * 4  # bytes for the largest tile
 _GROUP = 16  # panels that one item packs
+_RUN = 32  # of the depth, widened at once on its way into pairs
 
-_PACK = Frame(each_call="grad packed", fixed="size depth row_step depth_step panels block")
+_PACK = Frame(each_call="grad packed tiny", fixed="size depth row_step depth_step panels block")
 _GRAM = Frame(
-    each_call="factor packed coefficient:d from_end", fixed="size depth row_step column_step panels block tile"
+    each_call="factor packed depth paired coefficient:d from_end", fixed="size row_step column_step panels block tile"
 )
 
 
@@ -65,9 +72,44 @@ def _pack(dtype: str) -> Task:
     return _PACK.compile(work)
 
 
+@cache
+def _pack_pairs() -> Task:
+    """`block` counts pairs here, as it does for `_gram`."""
+
+    def work(f: Any) -> None:
+        groups, wide = -(-f.panels // _GROUP), pointer(scratch(64 * _RUN), "fp32")
+        while True:
+            item = next_item(f)
+            start, first = item // groups * 2 * f.block, item % groups * _GROUP
+            if start >= f.depth:
+                break
+            depth = min(2 * f.block, f.depth - start)
+            for k in range(0, depth, _RUN):
+                for panel in range(first, min(first + _GROUP, f.panels)):
+                    to = pointer(f.packed, "fp32") + 8 * (start * f.panels + panel * (depth + depth % 2) + k)
+                    of = pointer(f.grad, "bf16") + 16 * panel * f.row_step + (start + k) * f.depth_step
+                    run = min(_RUN, depth - k)
+                    _pack_panel(wide, of, min(16, f.size - 16 * panel), run, f.row_step, f.depth_step)
+                    for i in range(0, run, 2):
+                        second = load(wide + 16 * (i + 1), zeros(16)) if i + 1 < run else zeros(16)
+                        pairs = pair_up(load(wide + 16 * i, second), second)
+                        store(to + 8 * i, pairs)
+                        if any_tiny(pairs):
+                            pointer(f.tiny, "i64")[0] = 1
+
+    return _PACK.compile(work)
+
+
 @outline
-def _multiply(sums: Any, a: Any, b: Any, depth: int, add: bool) -> None:
+def _multiply(sums: Any, a: Any, b: Any, depth: int, add: bool, paired: bool) -> None:
     """A 16×16 block, stored as 256 adjacent values."""
+    if FAST_BF16_DOTS and paired:
+        dot_tile(8, sums, 16, a, 1, 16, b, 16, depth, add)
+        dot_tile(8, sums + 128, 16, a + 8, 1, 16, b, 16, depth, add)
+        return
+    if TALL_TILES:
+        multiply_tile(16, sums, 16, a, 1, 16, b, 16, depth, add)
+        return
     multiply_tile(6, sums, 16, a, 1, 16, b, 16, depth, add)
     multiply_tile(6, sums + 96, 16, a + 6, 1, 16, b, 16, depth, add)
     multiply_tile(4, sums + 192, 16, a + 12, 1, 16, b, 16, depth, add)
@@ -114,7 +156,7 @@ def _gram() -> Task:
                 for i in range(rows):
                     for j in range(i + 1 if top == first else side):
                         a, b = panels + 16 * depth * (top + i), panels + 16 * depth * (first + j)
-                        _multiply(sums + 256 * (i * side + j), a, b, depth, start > 0)
+                        _multiply(sums + 256 * (i * side + j), a, b, depth, start > 0, f.paired != 0)
             for i in range(rows):
                 for j in range(i + 1 if top == first else side):
                     _blend(f, sums + 256 * (i * side + j), 16 * (top + i), 16 * (first + j))
@@ -131,23 +173,26 @@ def _gram() -> Task:
 def prepare(
     problem: Problem, params: Params, left: torch.Tensor, right: torch.Tensor, grad: torch.Tensor, weight: float
 ) -> Launch:
-    steps, room = [], 0
+    steps, room, threads = [], 0, params["threads"]
     for axis, factor in enumerate((left, right)):
         size, depth = grad.shape[axis], grad.shape[1 - axis]
         shared = {"size": size, "depth": depth, "panels": -(-size // 16), "block": params["depth"]}
         outer, inner = sorted(factor.stride(), reverse=True)  # the update is symmetric, so either axis may be the rows
-        pack = _pack(problem.dtype).bind(
-            params["threads"], row_step=grad.stride(axis), depth_step=grad.stride(1 - axis), **shared
-        )
-        gram = _gram().bind(params["threads"], row_step=outer, column_step=inner, tile=params["tile"], **shared)
-        steps.append((pack, gram))
+        reading = {"row_step": grad.stride(axis), "depth_step": grad.stride(1 - axis), **shared}
+        pack = _pack(problem.dtype).bind(threads, **reading)
+        pair = _pack_pairs().bind(threads, **reading) if FAST_BF16_DOTS and problem.dtype == "bf16" else None
+        gram = _gram().bind(threads, row_step=outer, column_step=inner, tile=params["tile"], **shared)
+        steps.append((pack, pair, gram, depth))
         room = max(room, 16 * shared["panels"] * depth)
     workspace = allocator((room,), (1,), torch.float32, params["huge_pages"])
 
     def launch(left: torch.Tensor, right: torch.Tensor, grad: torch.Tensor, weight: float) -> None:
-        packed, terms = workspace(), lerp_terms(weight)
-        for factor, (pack, gram) in zip((left, right), steps, strict=True):
-            pack(grad.data_ptr(), packed.data_ptr())
-            gram(factor.data_ptr(), packed.data_ptr(), *terms)
+        packed, terms, tiny = workspace(), lerp_terms(weight), ctypes.c_int64(0)
+        for factor, (pack, pair, gram, depth) in zip((left, right), steps, strict=True):
+            if pair and not tiny:
+                pair(grad.data_ptr(), packed.data_ptr(), ctypes.addressof(tiny))
+            if not (paired := bool(pair and not tiny)):
+                pack(grad.data_ptr(), packed.data_ptr(), 0)
+            gram(factor.data_ptr(), packed.data_ptr(), -(-depth // 2) if paired else depth, paired, *terms)
 
     return launch

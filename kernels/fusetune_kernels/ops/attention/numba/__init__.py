@@ -7,10 +7,11 @@ import torch
 
 from fusetune_core.types import Params, Problem
 from fusetune_kernels.backends.layouts import dense_strides
+from fusetune_kernels.backends.numba.target import FAST_BF16_DOTS
 from fusetune_kernels.backends.pages import allocator
 from fusetune_kernels.kernel import Launch
 from fusetune_kernels.ops.attention.arguments import Options, Sizes, named_strides
-from fusetune_kernels.ops.attention.numba import backward, decode, forward
+from fusetune_kernels.ops.attention.numba import backward, decode, forward, pairs
 from fusetune_kernels.ops.attention.numba.tiles import KINDS, LANES
 
 Tensor = torch.Tensor
@@ -49,9 +50,13 @@ def prepare(problem: Problem, params: Params, q: Tensor, k: Tensor, v: Tensor, *
         "block": params["keys"],
         "dim_row": _row(g.dim),
         "value_row": _row(g.value_dim),
+        **(named_strides(dout=results[2]) if results else {}),
     }
+    adjacent = all(fields[f"{name}_dim"] == 1 for name in ("q", "k", *(("v", "dout") if results else ())))
+    whole = g.dim % pairs.CHANNELS == g.value_dim % pairs.CHANNELS == 0
+    fields["dots"] = FAST_BF16_DOTS and problem.dtype == "bf16" and adjacent and whole
     if results:
-        launch = _backward(g, q.dtype, params, fields | named_strides(dout=results[2]))
+        launch = _backward(g, q.dtype, params, fields)
     else:
         run, floats = _decode(g, problem.dtype, params, fields) if decoding else _tiled(g, params, fields)
         launch = _forward(g, q.dtype, params, run, floats)

@@ -11,7 +11,9 @@ from typing import Any
 from fusetune_kernels.backends.numba.exp import exp
 from fusetune_kernels.backends.numba.pointers import pointer
 from fusetune_kernels.backends.numba.simd import fma, load, store, total, zeros
+from fusetune_kernels.backends.numba.target import FAST_BF16_DOTS
 from fusetune_kernels.backends.numba.threads import Frame, Task, next_item, outline, tally
+from fusetune_kernels.ops.attention.numba import pairs
 from fusetune_kernels.ops.attention.numba.masks import (
     bound_rows,
     count_real,
@@ -42,13 +44,13 @@ _SPARE_KEYS = 4  # see `paired`
 _FRAME = Frame(
     each_call="slots q k v q_ends k_ends key_mask out lse dout dlse dq dk dv space",
     fixed=f"{SHAPE_FIELDS} dout_batch dout_seq dout_head dout_dim dim_row value_row tile block splits sums_kind "
-    "tile_space thread_space",
+    "tile_space thread_space dots",
 )
 
 
 def tile_space(dim_row: int, value_row: int, tile: int, block: int) -> int:
     """The floats that `_tile` lays out."""
-    return (2 * tile + block) * (dim_row + value_row) + tile * dim_row + 4 * tile + 2 * block * (tile | LANES)
+    return (2 * tile + block) * (dim_row + value_row) + (tile + block) * dim_row + 4 * tile + 2 * block * (tile | LANES)
 
 
 def sums_space(dim_row: int, value_row: int, keys: int) -> int:
@@ -84,8 +86,11 @@ def _clear(weights: Any, slopes: Any, row: int, start: int, end: int) -> None:
 
 
 @outline
-def _tile(f: Any, space: Any, dk: Any, dv: Any, sequence: int, kv_head: int, first: int) -> None:
-    """Writes dq for the rows from `first`, and adds their share to the sums `dk` and `dv` of the real keys."""
+def _tile(f: Any, space: Any, dk: Any, dv: Any, sequence: int, kv_head: int, first: int, dots: bool) -> bool:
+    """Writes dq for the rows from `first`, and adds their share to the sums `dk` and `dv` of the real keys.
+
+    Returns False if those sums must be started again without `dots`.
+    """
     entry, q_first, queries, k_first, _ = locate(f, sequence)
     group, dim_row, value_row, tile_row = f.group, f.dim_row, f.value_row, f.tile | LANES
     rows = min(f.tile, queries * group - first)
@@ -96,15 +101,22 @@ def _tile(f: Any, space: Any, dk: Any, dv: Any, sequence: int, kv_head: int, fir
     v_block = k_block + f.block * dim_row
     lses = v_block + f.block * value_row
     deltas, starts, ends, weights = lses + f.tile, lses + 2 * f.tile, lses + 3 * f.tile, lses + 4 * f.tile
-    slopes = weights + f.block * tile_row
+    slopes, k_pairs = weights + f.block * tile_row, weights + 2 * f.block * tile_row
 
     for i in range((rows + LANES - 1) & -LANES):
         row = first + min(i, rows - 1)  # spare lanes repeat the last row, and are left out of dk and dv
         token, head = q_first + row // group, kv_head * group + row % group
-        at = entry * f.q_batch + token * f.q_seq + head * f.q_head
-        read_rows(q_rows + i * dim_row, 0, f.kind, f.q, at, f.q_seq, f.q_dim, 1, f.dim, f.scale)
+        q_at = entry * f.q_batch + token * f.q_seq + head * f.q_head
+        read_rows(q_rows + i * dim_row, 0, f.kind, f.q, q_at, f.q_seq, f.q_dim, 1, f.dim, f.scale)
         at = entry * f.dout_batch + token * f.dout_seq + head * f.dout_head
         read_rows(dout_rows + i * value_row, 0, f.kind, f.dout, at, f.dout_seq, f.dout_dim, 1, f.value_dim, 1.0)
+        if FAST_BF16_DOTS:
+            panel, lane = i & -LANES, i % LANES
+            if dots and not (
+                pairs.read_lane(q_panels + panel * dim_row + lane, f.q, q_at, f.dim)
+                and pairs.read_lane(dout_panels + panel * value_row + lane, f.dout, at, f.value_dim)
+            ):
+                return False
         at = ((entry * f.queries + token) * f.heads + head) * f.value_dim
         read_rows(v_block, 0, f.kind, f.out, at, f.heads * f.value_dim, 1, 1, f.value_dim, 1.0)
         at = (entry * f.heads + head) * f.queries + token
@@ -114,8 +126,9 @@ def _tile(f: Any, space: Any, dk: Any, dv: Any, sequence: int, kv_head: int, fir
             lses[i], deltas[i] = 0.0, 0.0
             fill(q_rows + i * dim_row, dim_row, 0.0)  # it sees no key, and may be padding that holds anything
     for panel in range(0, rows, LANES):
-        transpose(q_panels + panel * dim_row, LANES, q_rows + panel * dim_row, dim_row, LANES, f.dim)
-        transpose(dout_panels + panel * value_row, LANES, dout_rows + panel * value_row, value_row, LANES, f.value_dim)
+        lanes = 0 if dots else LANES
+        transpose(q_panels + panel * dim_row, LANES, q_rows + panel * dim_row, dim_row, lanes, f.dim)
+        transpose(dout_panels + panel * value_row, LANES, dout_rows + panel * value_row, value_row, lanes, f.value_dim)
         fill(dq_panels + panel * dim_row, LANES * f.dim, 0.0)
 
     key, reach = bound_rows(f, starts, ends, sequence, first, rows)
@@ -123,15 +136,28 @@ def _tile(f: Any, space: Any, dk: Any, dv: Any, sequence: int, kv_head: int, fir
     key, seen, skipped, begun = k_first + key, int(ends[rows - 1]) + reach, 0, 0
     for start in range(0, seen, f.block):
         staged = min(f.block, seen - start)
-        key = stage_keys(f, k_block, v_block, entry, kv_head, key, staged)
+        if FAST_BF16_DOTS:
+            k_head = f.k + 2 * (entry * f.k_batch + kv_head * f.k_head)
+            v_head = f.v + 2 * (entry * f.v_batch + kv_head * f.v_head)
+            if dots and not (
+                pairs.read_keys(f, k_pairs, dim_row, k_head, f.k_seq, f.dim, entry, key, staged)
+                and pairs.read_keys(f, v_block, value_row, v_head, f.v_seq, f.value_dim, entry, key, staged)
+            ):
+                return False
+        key = stage_keys(f, k_block, v_block, entry, kv_head, key, staged, (True, not dots))
         for panel in range(0, rows, LANES):
             low, high = panel_keys(starts + panel, ends + panel, start, reach, staged)
             if high <= 0 or low >= staged:
                 continue
             count, w, s = high - low, weights + panel + low * tile_row, slopes + panel + low * tile_row
             k, v = k_block + low * dim_row, v_block + low * value_row
-            multiply(w, tile_row, k, dim_row, q_panels + panel * dim_row, LANES, count, f.dim, 0)
-            multiply(s, tile_row, v, value_row, dout_panels + panel * value_row, LANES, count, f.value_dim, 0)
+            q, dout = q_panels + panel * dim_row, dout_panels + panel * value_row
+            if FAST_BF16_DOTS and dots:
+                pairs.multiply(w, tile_row, k_pairs + low * dim_row, dim_row, q, count, f.dim, f.scale)
+                pairs.multiply(s, tile_row, v, value_row, dout, count, f.value_dim, 1.0)
+            else:
+                multiply(w, tile_row, k, dim_row, q, LANES, count, f.dim, 0)
+                multiply(s, tile_row, v, value_row, dout, LANES, count, f.value_dim, 0)
             hide(w, tile_row, count, starts + panel, ends + panel, start + low, reach)
             _weigh(w, s, tile_row, count, lses + panel, deltas + panel)
             _clear(w, s, tile_row, -min(low, _STRIP), 0)  # a strip reads this far to either side
@@ -160,6 +186,7 @@ def _tile(f: Any, space: Any, dk: Any, dv: Any, sequence: int, kv_head: int, fir
             row = first + panel + lane
             at = ((entry * f.queries + q_first + row // group) * f.heads + kv_head * group + row % group) * f.dim
             write_row(f.kind, f.dq, at, q_rows + lane * dim_row, f.dim)
+    return True
 
 
 @cache
@@ -174,11 +201,15 @@ def task() -> Task:
             entry, _, queries, k_first, keys = locate(f, sequence)
             dk = space + f.tile_space
             dv = dk + (keys + _SPARE_KEYS) * f.dim_row
-            fill(dk, (keys + _SPARE_KEYS) * (f.dim_row + f.value_row), 0.0)
-            for tile in range(-(-queries * f.group // f.tile)):
-                turn = tile % (2 * f.splits)  # dealt back and forth, which evens out a causal mask
-                if min(turn, 2 * f.splits - 1 - turn) == split:
-                    _tile(f, space, dk, dv, sequence, kv_head, tile * f.tile)
+            dots, done = f.dots != 0, False
+            while not done:
+                fill(dk, (keys + _SPARE_KEYS) * (f.dim_row + f.value_row), 0.0)
+                done = True
+                for tile in range(-(-queries * f.group // f.tile)):
+                    turn = tile % (2 * f.splits)  # dealt back and forth, which evens out a causal mask
+                    if done and min(turn, 2 * f.splits - 1 - turn) == split:
+                        done = _tile(f, space, dk, dv, sequence, kv_head, tile * f.tile, dots)
+                dots = False
             mask, real = mask_of(f, entry, k_first), 0
             fill(space, max(f.dim_row, f.value_row), 0.0)  # the gradient of a padded key
             for j in range(keys):

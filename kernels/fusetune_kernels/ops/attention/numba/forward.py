@@ -12,7 +12,9 @@ from typing import Any
 from fusetune_kernels.backends.numba.exp import exp
 from fusetune_kernels.backends.numba.pointers import pointer
 from fusetune_kernels.backends.numba.simd import all_equal, load, store, where_less, zeros
+from fusetune_kernels.backends.numba.target import FAST_BF16_DOTS
 from fusetune_kernels.backends.numba.threads import Frame, Task, next_item, outline, tally
+from fusetune_kernels.ops.attention.numba import pairs
 from fusetune_kernels.ops.attention.numba.masks import bound_rows, hide, locate, panel_keys, stage_keys
 from fusetune_kernels.ops.attention.numba.tiles import (
     LANES,
@@ -30,7 +32,7 @@ from fusetune_kernels.ops.attention.numba.tiles import (
 
 _FRAME = Frame(
     each_call="slots q k v q_ends k_ends key_mask out lse space",
-    fixed=f"{SHAPE_FIELDS} dim_row value_row tile block tiles thread_space",
+    fixed=f"{SHAPE_FIELDS} dim_row value_row tile block tiles thread_space dots",
 )
 
 
@@ -61,12 +63,13 @@ def _softmax(scores: Any, count: int, top: Any, total: Any, out: Any, out_size: 
 
 
 @outline
-def _attend(f: Any, space: Any, sequence: int, kv_head: int, tile: int) -> None:
+def _attend(f: Any, space: Any, sequence: int, kv_head: int, tile: int, dots: bool) -> bool:
+    """Returns False, with nothing written, if it must be done again without `dots`."""
     entry, q_first, queries, k_first, _ = locate(f, sequence)
     group, dim_row, value_row, first = f.group, f.dim_row, f.value_row, tile * f.tile
     rows = min(f.tile, queries * group - first)
     if rows <= 0:
-        return
+        return True
     q_panels = space
     out_panels = q_panels + f.tile * dim_row
     k_block = out_panels + f.tile * value_row
@@ -81,8 +84,11 @@ def _attend(f: Any, space: Any, sequence: int, kv_head: int, tile: int) -> None:
             row = first + min(panel + lane, rows - 1)  # spare lanes repeat the last row
             token, head = row // group, kv_head * group + row % group
             at = entry * f.q_batch + (q_first + token) * f.q_seq + head * f.q_head
-            read_rows(stage + lane * dim_row, 0, f.kind, f.q, at, f.q_seq, f.q_dim, 1, f.dim, f.scale)
-        transpose(q_panels + panel * dim_row, LANES, stage, dim_row, LANES, f.dim)
+            if FAST_BF16_DOTS and dots and not pairs.read_lane(q_panels + panel * dim_row + lane, f.q, at, f.dim):
+                return False
+            if not dots:
+                read_rows(stage + lane * dim_row, 0, f.kind, f.q, at, f.q_seq, f.q_dim, 1, f.dim, f.scale)
+        transpose(q_panels + panel * dim_row, LANES, stage, dim_row, LANES, 0 if dots else f.dim)
         fill(out_panels + panel * value_row, LANES * f.value_dim, 0.0)
     fill(tops, padded, LOWEST)
     fill(totals, padded, 0.0)
@@ -91,12 +97,19 @@ def _attend(f: Any, space: Any, sequence: int, kv_head: int, tile: int) -> None:
     key, seen = k_first + key, int(ends[rows - 1]) + reach
     for start in range(0, seen, f.block):
         staged = min(f.block, seen - start)
-        key = stage_keys(f, k_block, v_block, entry, kv_head, key, staged)
+        if FAST_BF16_DOTS:
+            head = f.k + 2 * (entry * f.k_batch + kv_head * f.k_head)
+            if dots and not pairs.read_keys(f, k_block, dim_row, head, f.k_seq, f.dim, entry, key, staged):
+                return False
+        key = stage_keys(f, k_block, v_block, entry, kv_head, key, staged, (not dots, True))
         for panel in range(0, rows, LANES):
             low, high = panel_keys(starts + panel, ends + panel, start, reach, staged)
             count, out, k = high - low, out_panels + panel * value_row, k_block + low * dim_row
             if count > 0:
-                multiply(scores, LANES, k, dim_row, q_panels + panel * dim_row, LANES, count, f.dim, 0)
+                if FAST_BF16_DOTS and dots:
+                    pairs.multiply(scores, LANES, k, dim_row, q_panels + panel * dim_row, count, f.dim, f.scale)
+                else:
+                    multiply(scores, LANES, k, dim_row, q_panels + panel * dim_row, LANES, count, f.dim, 0)
                 hide(scores, LANES, count, starts + panel, ends + panel, start + low, reach)
                 _softmax(scores, count, tops + panel, totals + panel, out, LANES * f.value_dim, spare)
                 add_transposed(out, v_block + low * value_row, value_row, scores, LANES, f.value_dim, count)
@@ -114,6 +127,7 @@ def _attend(f: Any, space: Any, sequence: int, kv_head: int, tile: int) -> None:
             write_row(f.kind, f.out, at, stage + lane * value_row, f.value_dim)
             lse = tops[panel + lane] + math.log(1.0 * totals[panel + lane])
             pointer(f.lse, "fp32")[(entry * f.heads + head) * f.queries + token] = lse
+    return True
 
 
 @cache
@@ -135,6 +149,8 @@ def task() -> Task:
                     else:
                         beyond = middle
                 tile -= ends[sequence] * f.group // f.tile + sequence
-            _attend(f, space, sequence, unit % f.kv_heads, tile)
+            dots = f.dots != 0
+            while not _attend(f, space, sequence, unit % f.kv_heads, tile, dots):
+                dots = False
 
     return _FRAME.compile(work)

@@ -126,14 +126,18 @@ def hide(scores: Any, row: int, count: int, starts: Any, ends: Any, start: int, 
 
 
 @outline
-def stage_keys(f: Any, keys: Any, values: Any, entry: int, kv_head: int, key: int, count: int) -> int:
-    """Widens the next `count` real keys and values of a batch entry, from `key`. Returns the key after them."""
+def stage_keys(f: Any, keys: Any, values: Any, entry: int, kv_head: int, key: int, count: int, which: Any) -> int:
+    """Widens the next `count` real keys and values of a batch entry, from `key`. Returns the key after them.
+
+    `which` says whether the keys are wanted, and whether the values are.
+    """
     mask, done = mask_of(f, entry, 0), 0
     while done < count and key < f.keys:
         key, run = next_run(mask, key, f.keys, count - done)
         at = entry * f.k_batch + key * f.k_seq + kv_head * f.k_head
-        read_rows(keys + done * f.dim_row, f.dim_row, f.kind, f.k, at, f.k_seq, f.k_dim, run, f.dim, 1.0)
+        read_rows(keys + done * f.dim_row, f.dim_row, f.kind, f.k, at, f.k_seq, f.k_dim, run * which[0], f.dim, 1.0)
         at = entry * f.v_batch + key * f.v_seq + kv_head * f.v_head
-        read_rows(values + done * f.value_row, f.value_row, f.kind, f.v, at, f.v_seq, f.v_dim, run, f.value_dim, 1.0)
+        to = values + done * f.value_row
+        read_rows(to, f.value_row, f.kind, f.v, at, f.v_seq, f.v_dim, run * which[1], f.value_dim, 1.0)
         key, done = key + run, done + run
     return key

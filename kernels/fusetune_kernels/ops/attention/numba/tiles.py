@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fusetune_kernels.backends.numba.gemm import multiply_tile
+from fusetune_kernels.backends.numba.gemm import TALL_TILES, multiply_tile
 from fusetune_kernels.backends.numba.pointers import item_bytes, pointer
 from fusetune_kernels.backends.numba.simd import (
     convert_row,
@@ -23,7 +23,7 @@ SHAPE_FIELDS = (
 )
 
 _DEPTH = 128  # terms added one after another: their panel stays in the first-level cache, and rounding stays small
-_ROWS_AHEAD = 6
+ROWS_AHEAD = 6
 
 
 @inline
@@ -57,7 +57,7 @@ def _convert(to: Any, to_row: int, of: Any, of_row: int, of_step: int, rows: int
     whole, by = count & -8 if of_step == 1 else 0, zeros(8) + factor
     for _ in range(rows):
         for i in range(0, whole, 64 // item_bytes(of)):
-            prefetch(of + _ROWS_AHEAD * of_row + i)
+            prefetch(of + ROWS_AHEAD * of_row + i)
         for i in range(0, whole, 8):
             store(to + i, load(of + i, by) * by)
         for i in range(whole, count):
@@ -101,6 +101,10 @@ def multiply(c: Any, c_row: int, a: Any, a_row: int, b: Any, b_row: int, rows: i
     """c (rows, LANES) is a (rows, depth) times b (depth, LANES), added to what it held if `add`. See `paired`."""
     for k in range(0, depth, _DEPTH):
         i, part, adding = 0, min(_DEPTH, depth - k), (add | k) != 0
+        if TALL_TILES:
+            while rows - i > 10 or rows - i == 8:
+                multiply_tile(8, c + i * c_row, c_row, a + i * a_row + k, a_row, 1, b + k * b_row, b_row, part, adding)
+                i += 8
         while i < rows:
             if rows - i > 8 or 4 < rows - i <= 6:
                 multiply_tile(6, c + i * c_row, c_row, a + i * a_row + k, a_row, 1, b + k * b_row, b_row, part, adding)
@@ -114,6 +118,10 @@ def multiply(c: Any, c_row: int, a: Any, a_row: int, b: Any, b_row: int, rows: i
 def add_transposed(panel: Any, a: Any, a_row: int, b: Any, b_row: int, rows: int, depth: int) -> None:
     """Adds the transpose of a (depth, rows) times b (depth, LANES) to a panel. See `paired`."""
     i = 0
+    if TALL_TILES:
+        while rows - i > 18 or rows - i == 16:
+            multiply_tile(16, panel + i * LANES, 16, a + i, 1, a_row, b, b_row, depth, True)
+            i += 16
     while i < rows:
         if rows - i > 8 or 4 < rows - i <= 6:
             multiply_tile(6, panel + i * LANES, 16, a + i, 1, a_row, b, b_row, depth, True)

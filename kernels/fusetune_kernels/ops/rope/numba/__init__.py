@@ -1,7 +1,8 @@
 """RoPE on the CPU, in Numba.
 
 For each position the kernel first builds two rounded float32 rows, C and S, with the signs and the pass folded in.
-Every head is then `out[i] = x[i] * C[i] + x[partner of i] * S[i]`, with each product and the sum rounded.
+Every head is then `out[i] = x[i] * C[i] + x[partner of i] * S[i]`, with each product and the sum rounded. For half
+precision, two more rows follow them, for the quicker way in `halves.py`.
 """
 
 from functools import cache
@@ -26,10 +27,12 @@ from fusetune_kernels.backends.numba.simd import (
     width,
     zeros,
 )
+from fusetune_kernels.backends.numba.target import HAS_FMA, HAS_FP16
 from fusetune_kernels.backends.numba.threads import Frame, Task, inline, next_item, outline
 from fusetune_kernels.backends.pages import allocator
 from fusetune_kernels.kernel import Launch
 from fusetune_kernels.ops.rope.arguments import Options, Sizes, output_strides, table_strides
+from fusetune_kernels.ops.rope.numba.halves import STEP, in_range, prepare_step, rotate_step
 from fusetune_kernels.ops.rope.numba.trig import cos_and_sin, library_functions
 
 _SCRATCH = 65536  # bytes for the rows C and S, and again for heads gathered from a strided input
@@ -43,7 +46,7 @@ _LAYOUT = ("heads", "x_seq", "x_batch", "x_head", "x_dim", "out_seq", "out_batch
 _FRAME = Frame(
     each_call="x out table sin ends offsets k_x k_out",
     fixed=f"seq batch dim rot span sequences {' '.join(f'{name} k_{name}' for name in _LAYOUT)} out_head "
-    "table_seq table_batch holds cos_at sin_at backward tile order streaming",
+    "table_seq table_batch holds cos_at sin_at backward tile order streaming quick",
 )
 
 
@@ -57,8 +60,8 @@ def _fold_signs(c: Any, s: Any, span: int, backward: bool, out: Any, like: Any) 
 
 
 @outline
-def _build_rows(f: Any, c: Any, at: int, table: Any, sin: Any) -> None:
-    """C and S, one after the other, from the table row that starts at element `at`."""
+def _build_rows(f: Any, c: Any, at: int, table: Any, sin: Any) -> bool:
+    """The rows, one after another, from the table row at element `at`. Returns whether the quicker way may be used."""
     rot, span, backward = f.rot, f.span, f.backward != 0
     s = c + rot
     if f.holds == _ANGLES:
@@ -74,6 +77,10 @@ def _build_rows(f: Any, c: Any, at: int, table: Any, sin: Any) -> None:
             _fold_signs(c + i, s + i, span, backward, table, zeros(8))
         for i in range(group + (span & -8), group + span):
             _fold_signs(c + i, s + i, span, backward, table, zeros(1))
+    quick = f.quick != 0
+    for i in range(0, rot if quick else 0, STEP):
+        quick &= prepare_step(c + 2 * rot + i, c + i, rot, table)
+    return quick
 
 
 @inline
@@ -93,14 +100,28 @@ def _pairs(out: Any, x: Any, c: Any, i: int, end: int, span: int, rot: int, stre
 
 
 @outline
-def _rotate(f: Any, out: Any, out_step: int, x: Any, x_step: int, c: Any, c_step: int, rot: int, rows: int) -> None:
-    """`rows` heads whose channels are adjacent in memory."""
+def _rotate(
+    f: Any, out: Any, out_step: int, x: Any, x_step: int, c: Any, c_step: int, rot: int, rows: int, quick: bool
+) -> None:
+    """`rows` heads whose channels are adjacent in memory. After one that is out of range, none is tried quickly."""
     dim, span, streaming = f.dim, f.span, f.streaming != 0
     line, ahead = 64 // item_bytes(x), _AHEAD // item_bytes(x)
     for _ in range(rows):
         for i in range(0, dim, line):
             prefetch(x + i + ahead)
         done = 0
+        if item_bytes(x) == 2 and quick:
+            seen = zeros(8)
+            while done < rot:
+                if span == 1:
+                    seen = rotate_step(out + done, x + done, c + 2 * rot + done, None, rot, streaming, seen)
+                    done += STEP
+                else:
+                    for i in range(done, done + span, STEP):
+                        seen = rotate_step(out + i, x + i, c + 2 * rot + i, span, rot, streaming, seen)
+                    done += 2 * span
+            quick = in_range(seen, x)
+            done = rot if quick else 0
         while span == 1 and done + 16 <= rot:
             own = load(x + done, zeros(16))
             _mix(out + done, own, swap_neighbours(own), c + done, rot, streaming)
@@ -166,7 +187,7 @@ def _task(dtype: str) -> Task:
         rows, stage = pointer(scratch(_SCRATCH), "fp32"), pointer(scratch(_SCRATCH), dtype)
         staged = _SCRATCH // (f.dim * item_bytes(stage))
         tiles, entries = -(-f.seq // f.tile), f.batch if f.order == _SEQ else 1
-        built, tensors = -1, 2 if f.k_heads else 1
+        built, tensors, quick = -1, 2 if f.k_heads else 1, False
         while True:
             item = next_item(f)
             if item >= tiles * f.batch // entries:
@@ -174,32 +195,33 @@ def _task(dtype: str) -> Task:
             first, start = item // tiles, item % tiles * f.tile
             count = min(f.tile, f.seq - start)
             if f.order == _HEADS:
+                quick, apart = True, (4 if f.quick else 2) * f.rot
                 for i in range(count):
                     at = _position(f, start + i, first) * f.table_seq + first * f.table_batch
-                    _build_rows(f, rows + 2 * f.rot * i, at, table, sin)
+                    quick &= _build_rows(f, rows + apart * i, at, table, sin)
                 for second in range(tensors):
                     out, x, out_at, x_at, heads, x_head, _, out_seq, x_seq = _locate(f, second, start, first)
                     to, of = pointer(out, dtype) + out_at, pointer(x, dtype) + x_at
                     for h in range(heads):
-                        _rotate(f, to + h * f.out_head, out_seq, of + h * x_head, x_seq, rows, 2 * f.rot, f.rot, count)
+                        _rotate(f, to, out_seq, of + h * x_head, x_seq, rows, apart, f.rot, count, quick)
+                        to += f.out_head
                 continue
             for token in range(start, start + count):
                 for entry in range(first, first + entries):
                     position = _position(f, token, entry)
                     rot, at = f.rot if position >= 0 else 0, position * f.table_seq + entry * f.table_batch
                     if rot and at != built:
-                        _build_rows(f, rows, at, table, sin)
-                        built = at
+                        built, quick = at, _build_rows(f, rows, at, table, sin)
                     for second in range(tensors):
                         out, x, out_at, x_at, heads, x_head, x_dim, _, _ = _locate(f, second, token, entry)
                         to, of = pointer(out, dtype) + out_at, pointer(x, dtype) + x_at
                         if x_dim == 1:
-                            _rotate(f, to, f.out_head, of, x_head, rows, 0, rot, heads)
+                            _rotate(f, to, f.out_head, of, x_head, rows, 0, rot, heads, quick)
                             continue
                         for h in range(0, heads, staged):
                             some, step = min(staged, heads - h), f.dim if x_head else 0
                             _gather(stage, of + h * x_head, some if x_head else 1, f.dim, x_head, x_dim)
-                            _rotate(f, to + h * f.out_head, f.out_head, stage, step, rows, 0, rot, some)
+                            _rotate(f, to + h * f.out_head, f.out_head, stage, step, rows, 0, rot, some, quick)
         if f.streaming:
             fence()
 
@@ -248,9 +270,10 @@ def prepare(
     table_seq, table_batch, _ = table_strides(torch.empty(table.shape, device="meta") if convert else table, options)
     cos_at, sin_at = (holds == _ANGLES and library_functions()) or (0, 0)
     order, tile = _ORDERS[params["order"]], params["tile"]
+    quick = t.itemsize == 2 and HAS_FMA and HAS_FP16 and (g.rot if g.span == 1 else g.span) % STEP == 0
     if order == _HEADS:
         if all(each.strides[3] == 1 for each in sizes) and cu_seqlens is None and g.rot:
-            tile = min(tile, _SCRATCH // (8 * g.rot))
+            tile = min(tile, _SCRATCH // ((16 if quick else 8) * g.rot))
         else:
             order = _BATCH
     run = _task(problem.dtype).bind(
@@ -260,7 +283,7 @@ def prepare(
         seq=seq, batch=batch, dim=dim, rot=g.rot, span=g.span, out_head=g.out_strides[2],
         sequences=0 if cu_seqlens is None else cu_seqlens.shape[0] - 1,
         table_seq=table_seq, table_batch=table_batch, holds=holds, cos_at=cos_at, sin_at=sin_at,
-        backward=options.backward, tile=tile, order=order, streaming=params["streaming"],
+        backward=options.backward, tile=tile, order=order, streaming=params["streaming"], quick=quick,
     )  # fmt: skip
 
     def launch(t: Any, table: Any, sin: Any, cu_seqlens: Any, offsets: Any, options: Options, k: Any = None) -> Any:
