@@ -1,13 +1,17 @@
 """The configs of the Triton and Numba kernels, and their defaults. Nothing here needs either compiler."""
 
 import math
+from typing import Any
 
-from fusetune_core.gpus import power_of_two
+from fusetune_core.gpus import power_of_two, shared_limit
 from fusetune_core.space import Space
 from fusetune_core.types import Device, Params, Problem
 from fusetune_kernels.backends.pages import huge_page_choices, thread_choices
-from fusetune_kernels.ops.norm.problems import shape_of
+from fusetune_kernels.ops.norm.arguments import output_dtype
+from fusetune_kernels.ops.norm.problems import parameter_dtype, shape_of
 from fusetune_kernels.runtime.devices import DTYPES, FUSED_DTYPES
+
+ADDED: dict[str, Any] = {"stages": 1}
 
 _BY_COLUMNS = ("1-2", "0-2")
 _BLOCKS = tuple(1 << power for power in range(4, 16))
@@ -55,20 +59,42 @@ def numba_default(p: Problem, device: Device) -> Params:
     }
 
 
+def _by_rows(p: Problem) -> bool:
+    """Whether each row of the input and of the gradient lies together in memory."""
+    return p["transpose"] in ("none", "0-1") and p["grad_layout"] in ("dense", "0-1")
+
+
+def pipeline_bytes(p: Problem, c: Params, arch: str) -> int:
+    """The most shared memory that the backward pass's loop takes with more than one stage."""
+    tile = c["rows"] * c["block"]
+    exchanged = 1024 + (0 if c["rows"] == 1 and _by_rows(p) else 4 * tile)  # for row sums, and changes of layout
+    if arch.startswith("gfx"):  # AMD's compiler keeps the tiles ahead in registers
+        return exchanged
+    item, weight = DTYPES[p.dtype].itemsize, parameter_dtype(p, "weight")
+    grad = output_dtype(DTYPES[p.dtype], weight, p.axes.get("rounding", "once")).itemsize
+    stage = tile * (item + grad + item * p.axes.get("residual", 0)) + c["block"] * (weight.itemsize if weight else 0)
+    return (c["stages"] - 1) * (stage + 64 * c["rows"]) + exchanged  # a statistic has a buffer for each use
+
+
 def triton_space(p: Problem, device: Device) -> Space | None:
     if not _fusable(p):
         return None
     backward, default = p.pass_ == "backward", triton_default(p, device)
     whole = max(power_of_two(p["hidden_size"]), _BLOCKS[0])
 
+    def pipelines(c: Params) -> bool:
+        tiles = -(-p["seq_len"] * p["batch"] // c["rows"]) * -(-p["hidden_size"] // c["block"])
+        return tiles > c["programs"] and pipeline_bytes(p, c, device.arch) <= shared_limit(device.arch)
+
     def fits(c: Params) -> bool:
         tile = c["rows"] * c["block"]
         # A tile of several rows, or one that changes layout, may pass through shared memory in fp32.
-        simple = c["rows"] == 1 and not backward and p["transpose"] in ("none", "0-1")
+        simple = c["rows"] == 1 and _by_rows(p)
         return c == default or (
             2 <= tile // (32 * c["warps"]) <= (32 if backward else 64)
             and (simple or tile <= 8192)
             and c["rows"] < 2 * p["seq_len"] * p["batch"]
+            and (not backward or c["stages"] == 1 or pipelines(c))
         )
 
     return Space(
@@ -77,10 +103,20 @@ def triton_space(p: Problem, device: Device) -> Space | None:
             "block": tuple(block for block in _BLOCKS if min(whole, 128) <= block <= whole),
             "warps": (1, 2, 4, 8, 16),
             **({"programs": tuple(device.units * n for n in (1, 2, 4, 8, 16))} if backward else {}),
+            **({"stages": (1, 2, 3, 4)} if backward else {}),
             "copy": _copy_choices(p),
         },
         fits,
+        added=ADDED,
     )
+
+
+def _widest_backward_row(p: Problem, device: Device) -> int:
+    """A row that one block holds is read once. At 16,384 a thread has 128 registers, and other cases spill."""
+    lean = "bias" not in p.axes and p.dtype != "fp32" and _by_rows(p) and p["hidden_size"] % 8 == 0
+    plain = not p.axes.get("residual") and p["weight"] in ("same", "none")
+    room = device.arch == "gfx942" or (plain and device.arch in ("sm_80", "sm_86", "sm_89", "sm_90"))
+    return 16384 if lean and room else 8192
 
 
 def triton_default(p: Problem, device: Device) -> Params:
@@ -94,8 +130,9 @@ def triton_default(p: Problem, device: Device) -> Params:
         block = min(whole, 2048 if backward else 4096)
         rows = min(max(1024 // block, 1), 64)
     else:
-        block = whole if whole <= (8192 if backward else 16384) else 4096
+        block = whole if whole <= (_widest_backward_row(p, device) if backward else 16384) else 4096
         rows = min(max((2048 if backward else 1024) // block, 1), 64)
     each = 8 if by_columns or "strided" in (p["transpose"], p["grad_layout"]) or rows * block <= 1024 else 16
     chosen = {"rows": rows, "block": block, "warps": min(max(rows * block // (32 * each), 1), 16), "copy": False}
-    return chosen | {"programs": device.units * (2 if rows * block >= 4096 else 4)} if backward else chosen
+    resident = 1 if block > 8192 else 2 if rows * block >= 4096 else 4
+    return chosen | {"programs": device.units * resident, "stages": 1} if backward else chosen

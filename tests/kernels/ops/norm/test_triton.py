@@ -90,3 +90,17 @@ def test_backward_moves_within_five_percent_of_the_least_bytes(name):
 def test_rows_wider_than_a_tile_stay_in_bounds(pass_):
     moved, least = run("layer_norm", {"pass": pass_, "seq_len": 3, "hidden_size": 150}, {"block": 64, "rows": 2})
     assert moved > least
+
+
+@interpreted
+def test_a_wide_row_in_one_block_is_read_once():
+    point = {"pass": "backward", "seq_len": 2, "hidden_size": 8200, "frozen": True}
+    (whole, least), (split, _) = (run("rms_norm", point, params) for params in ({}, {"block": 4096}))
+    assert whole == least
+    assert split > 1.5 * least  # five tensors for three, and the weight
+
+
+@interpreted
+def test_stages_change_no_traffic():
+    point, params = {"pass": "backward", "seq_len": 7, "hidden_size": 100}, {"rows": 2, "programs": 3}
+    assert run("layer_norm", point, params | {"stages": 3}) == run("layer_norm", point, params)

@@ -11,6 +11,7 @@ from fusetune_kernels.backends.triton.launch import TritonLaunch
 from fusetune_kernels.backends.triton.math import unit_of
 from fusetune_kernels.kernel import Launch
 from fusetune_kernels.ops.norm.arguments import Options, Rows, output_dtype, stats_shape
+from fusetune_kernels.ops.norm.spaces import ADDED
 from fusetune_kernels.ops.norm.torch import launch_for
 from fusetune_kernels.ops.norm.triton.backward import norm_add_sums, norm_backward, norm_row_means
 from fusetune_kernels.ops.norm.triton.forward import norm_forward
@@ -35,6 +36,7 @@ def prepare(problem: Problem, params: Params, *args: Any) -> Launch:
     x, weight, bias, added, grad, _, options = args
     if x.numel() == 0:
         return launch_for(x)
+    params = ADDED | dict(params)
     g = Rows.of(x, weight, bias, added, grad, options, params["copy"])
     block = min(params["block"], triton.next_power_of_2(g.width))
     blocks, tiles = triton.cdiv(g.width, block), g.count // g.fields["inner"] * -(-g.fields["inner"] // params["rows"])
@@ -45,6 +47,7 @@ def prepare(problem: Problem, params: Params, *args: Any) -> Launch:
         "eps": float(options.eps), "rows": g.count, "tiles": tiles, "programs": programs,
         "WIDTH": g.width, "CENTERED": options.centered, "ROUNDING": options.rounding,
         "ROWS": params["rows"], "BLOCK": block, "SUMS": kinds, "PARTS": _SUM_TILE // columns, "COLUMNS": columns,
+        "STAGES": params["stages"],
     }  # fmt: skip
 
     def bind(kernel: Any, grid: int, warps: int = params["warps"]) -> TritonLaunch:

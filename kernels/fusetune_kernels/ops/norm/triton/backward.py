@@ -1,7 +1,7 @@
 """The backward pass in Triton.
 
 A fixed number of programs walk over the tiles, each with its own float32 sums for the weight and the bias. A second
-kernel adds those sums in order.
+kernel adds those sums in order. With more than one stage, a program fetches its next tiles while it works on this one.
 """
 
 import triton
@@ -56,6 +56,43 @@ def norm_row_means(
         tl.store(means + place + rows, tl.div_rn(row_sum(shift), WIDTH * 1.0), live)
 
 
+@triton.jit
+def _tile(
+    tile: tl.tensor, column: tl.tensor, d_weight: tl.tensor, d_bias: tl.tensor,
+    x: tl.tensor, weight: tl.tensor, added: tl.tensor, grad: tl.tensor, stats: tl.tensor, means: tl.tensor,
+    dx: tl.tensor, rows: tl.tensor, middle: tl.tensor, inner: tl.tensor,
+    x_outer: tl.tensor, x_middle: tl.tensor, x_inner: tl.tensor, x_column: tl.tensor,
+    added_outer: tl.tensor, added_middle: tl.tensor, added_inner: tl.tensor, added_column: tl.tensor,
+    grad_outer: tl.tensor, grad_middle: tl.tensor, grad_inner: tl.tensor, grad_column: tl.tensor,
+    out_outer: tl.tensor, out_middle: tl.tensor, out_inner: tl.tensor,
+    WIDTH: tl.constexpr, CENTERED: tl.constexpr, ROUNDING: tl.constexpr, ROWS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """Stores one tile of dx, and returns the program's sums with that tile added."""
+    i, j, k = locate(tile, middle, inner, ROWS)
+    live, place = k < inner, i * out_outer + j * out_middle + k * out_inner
+    mask = live & (column < WIDTH)
+    values = read(x + (i * x_outer + j * x_middle + k * x_inner), column, x_column, mask)
+    g = read(grad + (i * grad_outer + j * grad_middle + k * grad_inner), column, grad_column, mask)
+    n, rstd = _normalized(values, stats, place, rows, live, CENTERED)
+    d_weight += g * (n.to(x.dtype.element_ty).to(tl.float32) if ROUNDING == "llama" else n)
+    d_bias += g
+    if weight is not None:
+        g *= scale(weight, column, WIDTH, ROUNDING)
+    if means is None:
+        slope = tl.div_rn(row_sum(g * n), WIDTH * 1.0)
+        if CENTERED:
+            g -= tl.div_rn(row_sum(g), WIDTH * 1.0)
+    else:
+        slope = tl.load(means + place, live, other=0.0)
+        if CENTERED:
+            g -= tl.load(means + place + rows, live, other=0.0)
+    result = (g - n * slope) * rstd
+    if added is not None:
+        result += read(added + (i * added_outer + j * added_middle + k * added_inner), column, added_column, mask)
+    tl.store(dx + place * WIDTH + column, result.to(dx.dtype.element_ty), mask)
+    return d_weight, d_bias
+
+
 @triton.jit(do_not_specialize=COUNTS)
 def norm_backward(
     x: tl.tensor, weight: tl.tensor, added: tl.tensor, grad: tl.tensor, stats: tl.tensor, means: tl.tensor,
@@ -66,7 +103,7 @@ def norm_backward(
     grad_outer: tl.tensor, grad_middle: tl.tensor, grad_inner: tl.tensor, grad_column: tl.tensor,
     out_outer: tl.tensor, out_middle: tl.tensor, out_inner: tl.tensor,
     WIDTH: tl.constexpr, CENTERED: tl.constexpr, ROUNDING: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-    UNIT: tl.constexpr, SUMS: tl.constexpr, X_ALONG: tl.constexpr, X_ACROSS: tl.constexpr,
+    UNIT: tl.constexpr, SUMS: tl.constexpr, STAGES: tl.constexpr, X_ALONG: tl.constexpr, X_ACROSS: tl.constexpr,
     GRAD_ALONG: tl.constexpr, GRAD_ACROSS: tl.constexpr, ADDED_ALONG: tl.constexpr, ADDED_ACROSS: tl.constexpr,
 ) -> None:  # fmt: skip
     inner = multiple(inner, UNIT)
@@ -82,30 +119,23 @@ def norm_backward(
     column = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)[None, :]
     d_weight, d_bias = tl.zeros((ROWS, BLOCK), tl.float32), tl.zeros((ROWS, BLOCK), tl.float32)
     tile = program + tiles * 0  # as wide an integer as `tiles`
-    while tile < tiles:
-        i, j, k = locate(tile, middle, inner, ROWS)
-        live, place = k < inner, i * out_outer + j * out_middle + k * out_inner
-        mask = live & (column < WIDTH)
-        values = read(x + (i * x_outer + j * x_middle + k * x_inner), column, x_column, mask)
-        g = read(grad + (i * grad_outer + j * grad_middle + k * grad_inner), column, grad_column, mask)
-        n, rstd = _normalized(values, stats, place, rows, live, CENTERED)
-        d_weight += g * (n.to(x.dtype.element_ty).to(tl.float32) if ROUNDING == "llama" else n)
-        d_bias += g
-        if weight is not None:
-            g *= scale(weight, column, WIDTH, ROUNDING)
-        if means is None:
-            slope = tl.div_rn(row_sum(g * n), WIDTH * 1.0)
-            if CENTERED:
-                g -= tl.div_rn(row_sum(g), WIDTH * 1.0)
-        else:
-            slope = tl.load(means + place, live, other=0.0)
-            if CENTERED:
-                g -= tl.load(means + place + rows, live, other=0.0)
-        result = (g - n * slope) * rstd
-        if added is not None:
-            result += read(added + (i * added_outer + j * added_middle + k * added_inner), column, added_column, mask)
-        tl.store(dx + place * WIDTH + column, result.to(dx.dtype.element_ty), mask)
-        tile += programs
+    if STAGES == 1:  # Triton 3.6 cannot interpret a `for` with run-time bounds under NumPy 2.4
+        while tile < tiles:
+            d_weight, d_bias = _tile(
+                tile, column, d_weight, d_bias, x, weight, added, grad, stats, means, dx, rows, middle, inner,
+                x_outer, x_middle, x_inner, x_column, added_outer, added_middle, added_inner, added_column,
+                grad_outer, grad_middle, grad_inner, grad_column, out_outer, out_middle, out_inner,
+                WIDTH, CENTERED, ROUNDING, ROWS,
+            )  # fmt: skip
+            tile += programs
+    else:  # Triton pipelines only a `for`
+        for each in tl.range(tile, tiles, programs, num_stages=STAGES):
+            d_weight, d_bias = _tile(
+                each, column, d_weight, d_bias, x, weight, added, grad, stats, means, dx, rows, middle, inner,
+                x_outer, x_middle, x_inner, x_column, added_outer, added_middle, added_inner, added_column,
+                grad_outer, grad_middle, grad_inner, grad_column, out_outer, out_middle, out_inner,
+                WIDTH, CENTERED, ROUNDING, ROWS,
+            )  # fmt: skip
     if SUMS > 0:
         mine = sums + program.to(tl.int64) * (SUMS * WIDTH) + column
         tl.store(mine, tl.sum(d_weight, 0)[None, :], column < WIDTH)
