@@ -1,9 +1,12 @@
 """The configs of the Triton and Numba kernels, and their defaults. Nothing here needs either compiler."""
 
+from typing import Any
+
 from fusetune_core.gpus import power_of_two, shared_limit, warp_size
 from fusetune_core.space import Space
 from fusetune_core.types import Device, Params, Problem
 from fusetune_kernels.backends.pages import huge_page_choices, thread_choices
+from fusetune_kernels.backends.triton.descriptors import DESCRIPTOR_ARCHS
 from fusetune_kernels.ops.attention.problems import is_masked, is_padded, kv_layout, window
 from fusetune_kernels.runtime.devices import DTYPES, FUSED_DTYPES
 
@@ -12,6 +15,8 @@ _SCATTERED = ("2-3", "strided", "expanded")  # layouts whose channels are not ad
 _DECODE_ROWS = 12
 _CPU_ROWS, _CPU_KEYS = (16, 32, 64, 128, 256, 512), (24, 48, 96, 144, 192, 288)
 _GPU_SPLITS = (1, 2, 4, 8, 16, 32, 64)
+_CHECKED = ("sm_80", "sm_90", "sm_100")  # where the tighter bounds on shared memory were compared with the compiler's
+ADDED: dict[str, Any] = {"interleave": 1, "loads": "pointers"}  # what a Triton config without these means
 
 
 def _group(p: Problem) -> int:
@@ -131,8 +136,19 @@ def shared_bytes(p: Problem, device: Device, c: Params) -> int:
         buffers = max(c["stages"] - 1, 1) + backward
         return max(buffers * (streamed + chunked * held) + scores, tile * max(dim, value_dim) * item)
     split = p.dtype == "fp32"  # three TF32 products need each operand's high and low parts
+    loads = c.get("loads", "pointers")
+    if not (backward or chunked) and device.arch in _CHECKED:
+        from_shared = device.arch != "sm_80" and tile >= 64 and c["warps"] >= 4  # where products read their operands
+        if from_shared and not split and tile >= 16 * c["warps"]:
+            scores = 0  # a warp has whole rows of them, so they stay where they were computed
+        elif not from_shared and loads == "pointers" and c["stages"] > 1:  # the last stage is in registers
+            parts = 2 if c.get("tensor_cores") else 1
+            return max(parts * (held + scores) + (c["stages"] - 1) * streamed + 1024, result)
     looping = held * (c["stages"] if chunked else 1) + c["stages"] * streamed + (1 + backward) * scores
-    return max(looping + split * (held + (1 + backward) * streamed + scores) + 1024, result)
+    looping += split * (held + (1 + backward) * streamed + scores)
+    if loads == "specialised":  # the warps' barriers, and what they hand each other
+        return max(looping, result) + 3072
+    return max(looping + 1024, result)
 
 
 def _registers(p: Problem, c: Params, lanes: int) -> float:
@@ -146,14 +162,36 @@ def _registers(p: Problem, c: Params, lanes: int) -> float:
 def _gpu_fits(p: Problem, device: Device, c: Params) -> bool:
     if device.arch.startswith("sm_10") and c["tile"] >= 64 and _registers(p, {**c, "tile": 128, "warps": 4}, 32) > 384:
         return False  # Blackwell keeps these in 512 columns of tensor memory, beside the operands
-    lanes = warp_size(device.arch)
-    return shared_bytes(p, device, c) <= shared_limit(device.arch) and _registers(p, c, lanes) <= 224
+    in_tensor_memory = device.arch == "sm_100" and p.dtype != "fp32" and (c["tile"], c["warps"]) == (128, 4)
+    registers = 0 if in_tensor_memory else _registers(p, c, warp_size(device.arch))
+    return shared_bytes(p, device, c) <= shared_limit(device.arch) and registers <= 224
 
 
-def _gpu_choices(p: Problem, device: Device) -> dict[str, tuple[int, ...]]:
+def _can_load(p: Problem, c: Params) -> bool:
+    """A descriptor moves a whole head, and leaves the ends of packed sequences to a second loop."""
+    loads = c.get("loads", "pointers")
+    if loads == "pointers":
+        return True
+    if max(p["head_dim"], p["value_dim"]) > c["channels"] or (kv_layout(p) in _SCATTERED and not c["copy"]):
+        return False
+    if loads == "specialised":
+        columns = padded(p["value_dim"], c["channels"]) + 2.5 * c["step"]  # of tensor memory: two steps' scores
+        return not c["peel"] and c["tile"] in (64, 128) and c["warps"] >= 4 and c["stages"] > 1 and columns <= 512
+    return c["peel"] or not p["packed"]
+
+
+def _loads(p: Problem, device: Device) -> tuple[str, ...]:
+    aligned = all(p[axis] % 8 == 0 and p[axis] <= 256 for axis in ("head_dim", "value_dim"))
+    if p.dtype == "fp32" or not aligned:
+        return ("pointers",)
+    one_loop = p.pass_ == "forward" and not (p["packed"] or is_padded(p))
+    return ("pointers", "descriptors", "specialised")[: 3 if one_loop and device.arch == "sm_100" else 2]
+
+
+def _gpu_choices(p: Problem, device: Device) -> dict[str, tuple[Any, ...]]:
     backward, widest, amd = p.pass_ == "backward", max(p["head_dim"], p["value_dim"]), device.arch.startswith("gfx")
     scattered = any(layout in _SCATTERED for layout in (p["transpose"], kv_layout(p), p["grad_layout"]))
-    choices = {
+    choices: dict[str, tuple[Any, ...]] = {
         "tile": (16, 32, 64, 128) if backward else _covering((16, 32, 64, 128, 256), max(_rows(p), 64)),
         "step": (16, 32, 64, 128),
         "channels": _covering((64, 128, 256), widest)[-1 if widest <= 128 and p.dtype != "fp32" else 0 :],
@@ -161,9 +199,12 @@ def _gpu_choices(p: Problem, device: Device) -> dict[str, tuple[int, ...]]:
         "warps": (2, 4, 8),
         "stages": (1, 2) if amd else (1, 2, 3, 4),
         "copy": (False, True) if scattered else (False,),
+        "interleave": (1, 4, 16, 64) if p["causal"] else (1,),
     }
     if p.dtype == "fp32" and not amd:
         choices["tensor_cores"] = (False, True)
+    if device.arch in DESCRIPTOR_ARCHS:
+        choices["loads"] = _loads(p, device)
     if backward:
         choices["kv_step"] = (16, 32, 64, 128)
         useful = [n for n in range(1, min(_group(p), 16) + 1) if _group(p) % n == 0]
@@ -177,7 +218,7 @@ def _gpu_choices(p: Problem, device: Device) -> dict[str, tuple[int, ...]]:
 def triton_space(p: Problem, device: Device) -> Space | None:
     if not _fusable(p):
         return None
-    return Space(_gpu_choices(p, device), lambda c: _gpu_fits(p, device, c))
+    return Space(_gpu_choices(p, device), lambda c: _can_load(p, c) and _gpu_fits(p, device, c), added=ADDED)
 
 
 # (tile, step, kv_step, warps, stages), by the widest head that each is for. They are sized not to spill.
@@ -215,6 +256,7 @@ def triton_default(p: Problem, device: Device) -> Params:
     c = {"tile": tile, "step": step, "channels": channels, "warps": warps, "stages": min(stages, choices["stages"][-1])}
     c |= {"kv_step": kv_step} if backward else {}
     c |= {name: choices[name][-1] for name in ("copy", "tensor_cores") if name in choices}
+    c |= {name: value for name, value in ADDED.items() if name in choices}
     for name, least in (
         ("stages", 2),
         ("step", 32),

@@ -1,12 +1,18 @@
 """What can be shown about the Triton attention without a GPU: it compiles well, launches, and stays in bounds."""
 
+import math
+from functools import partial
+
 import pytest
 import torch
+from torch.testing import assert_close
 
+import fusetune_kernels as fk
 from fusetune_core.types import Config
 from fusetune_kernels.ops.attention.description import KERNEL
 from fusetune_kernels.ops.attention.spaces import shared_bytes
-from support.implementations import HAS_GPU
+from support.attention import plain_attention, plain_packed, random_inputs, with_gradients
+from support.implementations import HAS_GPU, Under
 from support.interpreter import traffic
 from support.targets import CI_TARGETS, DEVICES, SHARED_BYTES, count_variants, inspect, launches, sample_space
 
@@ -143,3 +149,131 @@ def test_bad_cu_seqlens_stay_in_bounds(monkeypatch, ends, pass_, masks):
     point = {"pass": pass_, "packed": True, "batch": 2, "seq_len": 20, "heads": 1, "head_dim": 16, "causal": True}
     bad = torch.tensor(ends), torch.tensor(ends[::-1])
     assert run(monkeypatch, point | masks, {"tile": 16}, lambda args: (*args[:3], *bad, *args[5:]))[1].stores
+
+
+SMALL = {"tile": 16, "step": 16, "kv_step": 16, "splits": 1}
+attend = partial(fk.flash_attention, return_lse=True)
+
+
+def results(params, inputs, dout, function=attend, **options):
+    with Under("triton").using(SMALL | params):
+        return with_gradients(partial(function, **options), inputs, dout)
+
+
+def half_inputs(*shape):
+    """q, k, v and dout."""
+    inputs = random_inputs(*shape, dtype=torch.float16, device=Under("triton").device)
+    return inputs, torch.randn_like(inputs[0][..., :1].expand(-1, -1, -1, shape[-1]))
+
+
+def assert_right(found, inputs, dout, function=plain_attention, **options):
+    wanted = with_gradients(partial(function, **options), [t.double() for t in inputs], dout)
+    assert_close(found, wanted, atol=8e-3, rtol=8e-3, check_dtype=False)
+
+
+@pytest.mark.parametrize(
+    ("shape", "params", "ends"),
+    [
+        ((1, 18, 18, 3, 3, 16, 16), {}, None),
+        pytest.param((3, 9, 19, 2, 1, 16, 80), {"splits": 2, "channels": 64}, None, marks=full),
+        pytest.param((1, 24, 24, 3, 3, 16, 16), {}, [0, 3, 3, 22], marks=full),
+    ],
+)
+def test_interleaving_heads_changes_no_bit(shape, params, ends):
+    """Three heads of k and v in runs of two, so that the last run is short."""
+    inputs, dout = half_inputs(*shape)
+    options = {"causal": True, "cu_seqlens": ends and torch.tensor(ends, device=dout.device)}
+    found = results(params | {"interleave": 2}, inputs, dout, **options)
+    assert_right(
+        found, inputs, dout, partial(plain_packed, q_ends=ends, k_ends=ends) if ends else plain_attention, causal=True
+    )
+    assert_close(found, results(params, inputs, dout, **options), atol=0, rtol=0)
+
+
+@interpreted
+@pytest.mark.parametrize("pass_", ["forward", pytest.param("backward", marks=full)])
+def test_interleaved_heads_start_their_longest_tiles_first(monkeypatch, pass_):
+    point = {"pass": pass_, "seq_len": 32, "heads": 5, "head_dim": 16, "causal": True, "dtype": "fp16"}
+    seen = run(monkeypatch, point, SMALL | {"interleave": 4})[1]
+    tiles = [int(at[0]) for at, size in seen.stores if size == 2]
+    kernels = [(tiles, 1)] if pass_ == "forward" else [(tiles[:10], 1), (tiles[10::2], 0)]
+    for written, longest in kernels:
+        rows = [(at - min(written)) // 32 for at in written]
+        order = [(row // 5 // 16, row % 5) for row in rows]
+        assert order == [(tile, head) for run in (range(4), [4]) for tile in (longest, 1 - longest) for head in run]
+
+
+@pytest.fixture
+def fetched(monkeypatch):
+    """The interpreter's loads through descriptors. A GPU reports none."""
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    seen, load = [], InterpreterBuilder.create_descriptor_load
+    monkeypatch.setattr(InterpreterBuilder, "create_descriptor_load", lambda *a, **k: seen.append(1) or load(*a, **k))
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("shape", "params", "options"),
+    [
+        ((2, 11, 37, 2, 1, 24, 40), {"loads": "specialised", "peel": False}, {"causal": True}),
+        ((1, 35, 21, 2, 2, 16, 16), {"peel": True}, {"window": 18}),
+        pytest.param((2, 21, 18, 4, 1, 40, 16), {"peel": True, "splits": 2}, {"causal": True}, marks=full),
+        pytest.param((2, 1, 150, 4, 2, 72, 72), {"splits": 2, "step": 32}, {"window": 70}, marks=full),
+        pytest.param((1, 50, 50, 2, 1, 8, 8), {"peel": False}, {"causal": True, "window": 20}, marks=full),
+        pytest.param((1, 33, 47, 1, 1, 16, 16), {"peel": False, "kv_step": 32}, {"scale": -0.3}, marks=full),
+    ],
+)
+def test_descriptors_give_the_right_values(fetched, shape, params, options):
+    inputs, dout = half_inputs(*shape)
+    found = results({"loads": "descriptors"} | params, inputs, dout, **options)
+    assert fetched or HAS_GPU
+    assert_right(found, inputs, dout, **options)
+
+
+def test_descriptors_read_no_padding(fetched):
+    (q, k, v), dout = half_inputs(2, 9, 45, 1, 1, 16, 16)
+    key = torch.arange(45, device=q.device)
+    mask = torch.stack([(key >= 5) & (key < 40), key % 7 > 0])
+    spoilt = [q, *(t.masked_fill(~mask[..., None, None], math.nan) for t in (k, v))]
+    found = results({"loads": "descriptors"}, spoilt, dout, key_padding_mask=mask)
+    assert fetched or HAS_GPU
+    assert_right(found, [q, k, v], dout, key_padding_mask=mask)
+
+
+@pytest.mark.parametrize("params", [{"loads": "descriptors"}, pytest.param({"loads": "specialised"}, marks=full)])
+def test_descriptors_read_no_other_sequence(fetched, params):
+    (inputs, dout), ends = half_inputs(1, 44, 44, 1, 1, 16, 16), [0, 3, 3, 40]
+    spoilt = [t.index_fill(1, torch.arange(40, 44, device=t.device), math.nan) for t in inputs]
+    found = results(params | {"peel": False}, spoilt, dout, cu_seqlens=torch.tensor(ends, device=dout.device))
+    assert fetched or HAS_GPU
+    assert_right(found, inputs, dout, partial(plain_packed, q_ends=ends, k_ends=ends))
+
+
+STORED = {
+    "heads first": (lambda t: t.transpose(1, 2).contiguous().transpose(1, 2), True),
+    "start of a cache": (lambda t: torch.cat([t, t * math.nan], 1)[:, : t.shape[1]], True),
+    "channels apart, so copied": (lambda t: t.mT.contiguous().mT, True),
+    "odd start": (lambda t: torch.cat([t.new_zeros(1), t.flatten()])[1:].view(t.shape), False),
+    "odd stride": (lambda t: torch.nn.functional.pad(t, (0, 3))[..., :-3], False),
+    "expanded": (lambda t: t[:, :, :1].expand_as(t), False),
+}
+
+
+@pytest.mark.parametrize("layout", [each if "odd" in each else pytest.param(each, marks=full) for each in STORED])
+def test_a_call_that_descriptors_cannot_describe_uses_pointers(fetched, layout):
+    (inputs, dout), (store, described) = half_inputs(1, 5, 19, 2, 2, 16, 16), STORED[layout]
+    params = {"loads": "descriptors", "copy": True}
+    results(params, inputs, dout)  # an aligned call of the same shape comes first
+    fetched.clear()
+    inputs = [store(t) for t in inputs]
+    assert_right(results(params, inputs, dout), inputs, dout)
+    assert bool(fetched) == described or HAS_GPU
+
+
+@interpreted
+@pytest.mark.parametrize("pass_", PASSES)
+def test_descriptors_stay_in_bounds(monkeypatch, fetched, pass_):
+    point = {"pass": pass_, "seq_len": 7, "kv_len": 21, "heads": 2, "kv_heads": 1, "head_dim": 24, "value_dim": 8}
+    run(monkeypatch, point, SMALL | {"loads": "descriptors"})
+    assert fetched

@@ -2,6 +2,8 @@
 
 The first holds a tile of queries and gives dq. It also leaves `delta`, each row's out · dout - dlse, for the second,
 which holds a tile of keys and gives dk and dv.
+
+Each may be given descriptors for what its loop reads: k and v, as in the forward pass, or q and dout.
 """
 
 import triton
@@ -22,9 +24,11 @@ from fusetune_kernels.ops.attention.triton.tiles import (
     address,
     before,
     chunked_products,
+    fetch,
     find_packed,
     hide,
     key_range,
+    place,
     read,
     rows_from,
     write,
@@ -35,6 +39,7 @@ from fusetune_kernels.ops.attention.triton.tiles import (
 def attention_dq(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, q_ends: tl.tensor, k_ends: tl.tensor, key_mask: tl.tensor,
     lse: tl.tensor, dout: tl.tensor, delta: tl.tensor, out: tl.tensor, dlse: tl.tensor, dq: tl.tensor,
+    k_blocks: tl.tensor_descriptor, v_blocks: tl.tensor_descriptor,
     scale: tl.tensor, queries: tl.tensor, keys: tl.tensor, kv_heads: tl.tensor,
     sequences: tl.tensor, tiles: tl.tensor, window: tl.tensor,
     q_batch: tl.tensor, q_seq: tl.tensor, q_head: tl.tensor, q_dim: tl.tensor,
@@ -43,11 +48,12 @@ def attention_dq(
     dout_batch: tl.tensor, dout_seq: tl.tensor, dout_head: tl.tensor, dout_dim: tl.tensor,
     GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr,
     TILE: tl.constexpr, STEP: tl.constexpr, UNIT: tl.constexpr, MATH: tl.constexpr, CAUSAL: tl.constexpr,
-    PEEL: tl.constexpr, WINDOWED: tl.constexpr,
+    PEEL: tl.constexpr, WINDOWED: tl.constexpr, INTERLEAVE: tl.constexpr,
 ) -> None:  # fmt: skip
     CHUNKS: tl.constexpr = (DIM + BLOCK - 1) // BLOCK
     chunk, program = tl.program_id(0) % CHUNKS, tl.program_id(0) // CHUNKS
-    tile, unit = tiles - 1 - program % tiles, program // tiles
+    rank, unit = place(program, CHUNKS, tiles, INTERLEAVE)
+    tile = tiles - 1 - rank
     entry, kv_head = (unit // kv_heads).to(tl.int64), unit % kv_heads
     q_first, q_count, k_first, k_count = tile * 0, queries, tile * 0, keys
     if q_ends is not None:
@@ -81,6 +87,7 @@ def attention_dq(
     held = read(q_rows, live, 0, q_dim, DIM, BLOCK)
     held_dout = read(dout_rows, live, 0, dout_dim, VALUE_DIM, VALUE_BLOCK)
     PADDED: tl.constexpr = key_mask is not None
+    GAPS: tl.constexpr = PADDED or q_ends is not None
     NARROWED: tl.constexpr = WINDOWED or PADDED
     if NARROWED:
         if PADDED:
@@ -108,12 +115,17 @@ def attention_dq(
                 real = real_among(key_mask, start, real)
             if not (MASKED and PADDED) or any_of(real):
                 k_rows, v_rows = rows_from(k, start, k_seq, UNIT, STEP), rows_from(v, start, v_seq, UNIT, STEP)
-                k_block = read(k_rows, real, chunk * BLOCK, k_dim, DIM, BLOCK)
+                if k_blocks is not None and not (MASKED and GAPS):
+                    k_block = fetch(k_blocks, entry, kv_head, k_first + start)
+                else:
+                    k_block = read(k_rows, real, chunk * BLOCK, k_dim, DIM, BLOCK)
                 if DIM <= BLOCK:
                     scores = dot(held, tl.trans(k_block), None, MATH)
                 else:
                     scores = chunked_products(q_rows, live, q_dim, k_rows, real, k_dim, DIM, BLOCK, MATH)
-                if VALUE_DIM <= VALUE_BLOCK:
+                if v_blocks is not None and not (MASKED and GAPS):
+                    pulls = dot(held_dout, tl.trans(fetch(v_blocks, entry, kv_head, k_first + start)), None, MATH)
+                elif VALUE_DIM <= VALUE_BLOCK:
                     v_block = read(v_rows, real, 0, v_dim, VALUE_DIM, VALUE_BLOCK)
                     pulls = dot(held_dout, tl.trans(v_block), None, MATH)
                 else:
@@ -136,6 +148,7 @@ def attention_dq(
 def attention_dk_dv(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, q_ends: tl.tensor, k_ends: tl.tensor, key_mask: tl.tensor,
     lse: tl.tensor, dout: tl.tensor, delta: tl.tensor, dk: tl.tensor, dv: tl.tensor,
+    q_blocks: tl.tensor_descriptor, dout_blocks: tl.tensor_descriptor,
     scale: tl.tensor, batch: tl.tensor, queries: tl.tensor, keys: tl.tensor, kv_heads: tl.tensor,
     sequences: tl.tensor, tiles: tl.tensor, window: tl.tensor,
     q_batch: tl.tensor, q_seq: tl.tensor, q_head: tl.tensor, q_dim: tl.tensor,
@@ -144,12 +157,12 @@ def attention_dk_dv(
     dout_batch: tl.tensor, dout_seq: tl.tensor, dout_head: tl.tensor, dout_dim: tl.tensor,
     GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr,
     TILE: tl.constexpr, STEP: tl.constexpr, UNIT: tl.constexpr, MATH: tl.constexpr, CAUSAL: tl.constexpr,
-    PEEL: tl.constexpr, WINDOWED: tl.constexpr, CHUNKS: tl.constexpr, SPLITS: tl.constexpr,
+    PEEL: tl.constexpr, WINDOWED: tl.constexpr, INTERLEAVE: tl.constexpr, CHUNKS: tl.constexpr, SPLITS: tl.constexpr,
 ) -> None:  # fmt: skip
     """SPLITS programs share a group's heads. With several, `dk` and `dv` are fp32 and have a leading axis for them."""
     chunk, program = tl.program_id(0) % CHUNKS, tl.program_id(0) // CHUNKS
     split, program = program % SPLITS, program // SPLITS
-    tile, unit = program % tiles, program // tiles  # under a causal mask the first tile is longest
+    tile, unit = place(program, CHUNKS * SPLITS, tiles, INTERLEAVE)  # under a causal mask the first tile is longest
     entry, kv_head = (unit // kv_heads).to(tl.int64), unit % kv_heads
     q_first, q_count, k_first, k_count = tile * 0, queries, tile * 0, keys
     if q_ends is not None:
@@ -197,9 +210,13 @@ def attention_dk_dv(
                 real &= tl.load(lse + at, real, other=0.0) != float("-inf")
             q_rows = rows_from(q + member * q_head * UNIT, start, q_seq, UNIT, STEP)
             dout_rows = rows_from(dout + member * dout_head * UNIT, start, dout_seq, UNIT, STEP)
-            q_block = read(q_rows, real, 0 if DIM <= BLOCK else chunk * BLOCK, q_dim, DIM, BLOCK)
-            first = 0 if VALUE_DIM <= VALUE_BLOCK else chunk * VALUE_BLOCK
-            dout_block = read(dout_rows, real, first, dout_dim, VALUE_DIM, VALUE_BLOCK)
+            if q_blocks is not None:
+                q_block = fetch(q_blocks, entry, first_head + member, start)
+                dout_block = fetch(dout_blocks, entry, first_head + member, start)
+            else:
+                q_block = read(q_rows, real, 0 if DIM <= BLOCK else chunk * BLOCK, q_dim, DIM, BLOCK)
+                first = 0 if VALUE_DIM <= VALUE_BLOCK else chunk * VALUE_BLOCK
+                dout_block = read(dout_rows, real, first, dout_dim, VALUE_DIM, VALUE_BLOCK)
             if DIM <= BLOCK:
                 scores = dot(held, tl.trans(q_block), None, MATH)
             else:

@@ -8,6 +8,9 @@ products. Without it one loop branches around the mask, which suits Hopper but c
 
 A window or a key mask narrows a tile's range of keys. If the mask leaves holes in that range, every step goes to the
 second loop, which skips those with no real key.
+
+Descriptors for k and v, when given, replace the pointers in every step but those that may hold padding or another
+sequence's keys, which must read as zeros. With SPECIALISE, the loads and the products get warps of their own.
 """
 
 import triton
@@ -22,9 +25,11 @@ from fusetune_kernels.ops.attention.triton.tiles import (
     address,
     before,
     chunked_products,
+    fetch,
     find_packed,
     hide,
     key_range,
+    place,
     read,
     rows_from,
     write,
@@ -38,7 +43,7 @@ _LEAST_RATE = tl.constexpr(1e-37)  # stands for a scale of 0, which would turn a
 @triton.jit(do_not_specialize=UNSPECIALISED)
 def attention_forward(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, q_ends: tl.tensor, k_ends: tl.tensor, key_mask: tl.tensor,
-    out: tl.tensor, lse: tl.tensor,
+    out: tl.tensor, lse: tl.tensor, k_blocks: tl.tensor_descriptor, v_blocks: tl.tensor_descriptor,
     scale: tl.tensor, batch: tl.tensor, queries: tl.tensor, keys: tl.tensor, kv_heads: tl.tensor,
     sequences: tl.tensor, tiles: tl.tensor, splits: tl.tensor, window: tl.tensor,
     q_batch: tl.tensor, q_seq: tl.tensor, q_head: tl.tensor, q_dim: tl.tensor,
@@ -46,13 +51,15 @@ def attention_forward(
     v_batch: tl.tensor, v_seq: tl.tensor, v_head: tl.tensor, v_dim: tl.tensor,
     GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr,
     TILE: tl.constexpr, STEP: tl.constexpr, UNIT: tl.constexpr, MATH: tl.constexpr, CAUSAL: tl.constexpr,
-    PEEL: tl.constexpr, NEGATIVE: tl.constexpr, WINDOWED: tl.constexpr,
+    PEEL: tl.constexpr, NEGATIVE: tl.constexpr, WINDOWED: tl.constexpr, INTERLEAVE: tl.constexpr,
+    SPECIALISE: tl.constexpr,
 ) -> None:  # fmt: skip
     """With several splits, `out` and `lse` have a leading axis for them, and `out` is fp32."""
     CHUNKS: tl.constexpr = (VALUE_DIM + VALUE_BLOCK - 1) // VALUE_BLOCK
     chunk, program = tl.program_id(0) % CHUNKS, tl.program_id(0) // CHUNKS
     split, program = program % splits, program // splits
-    tile, unit = tiles - 1 - program % tiles, program // tiles  # under a causal mask the last tile is longest
+    rank, unit = place(program, CHUNKS * splits, tiles, INTERLEAVE)
+    tile = tiles - 1 - rank  # under a causal mask the last tile is longest
     entry, kv_head = unit // kv_heads, unit % kv_heads
     q_first, q_count, k_first, k_count = tile * 0, queries, tile * 0, keys
     if q_ends is not None:
@@ -70,6 +77,7 @@ def attention_forward(
     held = read(q_rows, live, 0, q_dim, DIM, BLOCK)
 
     PADDED: tl.constexpr = key_mask is not None
+    GAPS: tl.constexpr = PADDED or q_ends is not None
     NARROWED: tl.constexpr = WINDOWED or PADDED
     if NARROWED:
         if PADDED:
@@ -89,18 +97,21 @@ def attention_forward(
         inner, edge = clear_steps(low, high, opened, clear, STEP)
     else:
         inner, edge = low, tl.maximum(tl.minimum(clear // STEP * STEP, high), low) if PEEL else low
+    SPECIALISED: tl.constexpr = SPECIALISE and k_blocks is not None and not PEEL  # a second loop aborts the compiler
     for MASKED in tl.static_range(0 if PEEL else 1, 2):
         begin, end = edge if MASKED else inner, high if MASKED else edge
         if MASKED and WINDOWED and PEEL:
             begin -= inner - low  # the steps before the clear ones come first
-        for step in tl.range(begin, end, STEP, num_stages=1 if PEEL and MASKED else None):
+        for step in tl.range(begin, end, STEP, num_stages=1 if PEEL and MASKED else None, warp_specialize=SPECIALISED):
             start = tl.where(step < edge, step - edge + inner, step) if MASKED and WINDOWED and PEEL else step
             real = before((seen if NARROWED else k_count) - start, STEP, MASKED)
             if MASKED and NARROWED:
                 real = real_among(key_mask, start, real)
             if not (MASKED and PADDED) or any_of(real):
                 k_rows, v_rows = rows_from(k, start, k_seq, UNIT, STEP), rows_from(v, start, v_seq, UNIT, STEP)
-                if DIM <= BLOCK:
+                if k_blocks is not None and not (MASKED and GAPS):
+                    scores = dot(held, tl.trans(fetch(k_blocks, entry, kv_head, k_first + start)), None, MATH)
+                elif DIM <= BLOCK:
                     scores = dot(held, tl.trans(read(k_rows, real, 0, k_dim, DIM, BLOCK)), None, MATH)
                 else:
                     scores = chunked_products(q_rows, live, q_dim, k_rows, real, k_dim, DIM, BLOCK, MATH)
@@ -115,7 +126,10 @@ def attention_forward(
                 new_top = tl.maximum(top, tl.max(scores, 1) * rate)
                 weights, kept = tl.exp2(scores * rate - new_top[:, None]), tl.exp2(top - new_top)
                 top, total = new_top, total * kept + tl.sum(weights, 1)
-                values = read(v_rows, real, chunk * VALUE_BLOCK, v_dim, VALUE_DIM, VALUE_BLOCK)
+                if v_blocks is not None and not (MASKED and GAPS):
+                    values = fetch(v_blocks, entry, kv_head, k_first + start)
+                else:
+                    values = read(v_rows, real, chunk * VALUE_BLOCK, v_dim, VALUE_DIM, VALUE_BLOCK)
                 sums = dot(weights.to(values.dtype), values, sums * kept[:, None], MATH)
 
     empty, entry = total == 0, split.to(tl.int64) * batch + entry

@@ -15,6 +15,23 @@ UNSPECIALISED = ["batch", "queries", "keys", "kv_heads", "sequences", "tiles", "
 
 
 @triton.jit
+def place(
+    program: tl.tensor, copies: tl.tensor, tiles: tl.tensor, INTERLEAVE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """How many of its head's tiles start before this one, and that head of k and v, counted through the batch.
+
+    Programs start in order, `copies` of them for a tile. INTERLEAVE heads take turns, so that all their long tiles
+    start before any short one. The last such run of heads may be shorter.
+    """
+    rank, unit = program % tiles, program // tiles
+    if INTERLEAVE > 1:
+        first = unit // INTERLEAVE * INTERLEAVE
+        heads, turn = tl.minimum(tl.num_programs(0) // copies // tiles - first, INTERLEAVE), program - first * tiles
+        rank, unit = turn // heads, first + turn % heads
+    return rank, unit
+
+
+@triton.jit
 def _end(ends: tl.tensor, index: tl.tensor, sequences: tl.tensor, tokens: tl.tensor) -> tl.tensor:
     """An entry of `cu_seqlens`, clamped so that no bad value reaches out of bounds. After its last comes `tokens`."""
     given = tl.load(ends + tl.minimum(index, sequences))
@@ -72,6 +89,13 @@ def read(
     channel = first + tl.arange(0, BLOCK)[None, :]
     mask = live[:, None] if DIM == BLOCK else live[:, None] & (channel < DIM)
     return tl.load(rows[:, None] + channel.to(tl.int64) * step, mask, other=0.0)
+
+
+@triton.jit
+def fetch(blocks: tl.tensor_descriptor, entry: tl.tensor, head: tl.tensor, token: tl.tensor) -> tl.tensor:
+    """Whole rows from `token`, through a descriptor of (batch, heads, seq, dim). Past the tensor's ends are zeros."""
+    block = blocks.load([entry.to(tl.int32), head.to(tl.int32), token, 0])
+    return block.reshape(block.shape[2], block.shape[3])
 
 
 @triton.jit
