@@ -31,7 +31,7 @@ Searcher = Callable[[str, int, int], Times]  # a file's name, trials and a seed
 
 TRIALS = (10, 25, 50, 100)
 SECTIONS = ("cold", "warm", "partial", "shuffled", "unrelated", "choice")
-TARGETS = {"cold": {25: 0.89, 50: 0.93, 100: 0.97}, "warm": {10: 0.95, 25: 0.98}}
+TARGETS = {"cold": {25: 0.93, 50: 0.965, 100: 0.985}, "warm": {10: 0.95, 25: 0.98}}
 MISLED_BY, CHOICE_SECONDS = 0.02, 0.02
 
 # Two shapes a kernel, so that each can warm the other.
@@ -98,14 +98,14 @@ def searchers(recordings: Recordings, sections: Sequence[str], peers: bool) -> I
 
 
 def choice_seconds(spaces: Mapping[str, Space], clock: Callable[[Config], float | None], priors: list[Prior]) -> Times:
-    """What telling and asking cost at each of trials 200 to 219."""
+    """The CPU time of telling and asking at each of trials 200 to 219."""
     search, taken = Search(spaces, priors=priors), []
     config = search.ask()
     while config is not None and len(taken) < 219:
-        seconds, start = clock(config), time.perf_counter()
+        seconds, start = clock(config), time.process_time()
         search.tell(config, seconds)
         config = search.ask()
-        taken.append(time.perf_counter() - start)
+        taken.append(time.process_time() - start)
     return taken[199:]
 
 
@@ -148,6 +148,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--seeds", type=int, default=20)
+    parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--sections", nargs="*", choices=SECTIONS, default=SECTIONS)
     parser.add_argument("--peers", action="store_true", help="also Optuna and Kernel Tuner, which must be installed")
     parser.add_argument("--record", nargs="*", choices=OURS, metavar="KERNEL", help="these kernels, or else all")
@@ -160,11 +161,11 @@ def main() -> None:
         parser.error(f"this needs at least one seed, and a .csv or .csv.gz file in {args.folder}")
     recordings = {path.name.removesuffix(".gz").removesuffix(".csv"): read_recording(path) for path in paths}
 
-    by_file, means = {}, {}
+    by_file, means, seeds = {}, {}, range(args.first_seed, args.first_seed + args.seeds)
     for label, searcher, most in searchers(recordings, args.sections, args.peers):
         counts = [count for count in TRIALS if count <= most]
         by_file[label] = rows = {
-            name: scores(recording, (searcher(name, most, seed) for seed in range(args.seeds)), counts)
+            name: scores(recording, (searcher(name, most, seed) for seed in seeds), counts)
             for name, recording in recordings.items()
         }
         means[label] = {count: statistics.fmean(row[i] for row in rows.values()) for i, count in enumerate(counts)}

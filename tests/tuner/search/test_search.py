@@ -209,7 +209,7 @@ def test_learning_ends_at_a_peak_of_the_posterior(monkeypatch):
     rng = np.random.default_rng(0)
     features, hints = rng.uniform(size=(40, 3)), rng.normal(size=(40, 1))
     scores = np.sin(5 * features[:, 0]) + 0.05 * rng.normal(size=40)
-    surrogate = Surrogate(np.array([0, 1, 1]), np.ones(2), np.array([0.7]))
+    surrogate = Surrogate(np.array([0, 1, 1]), np.ones(2), np.array([0.7]), np.array([0.3]))
     centre = surrogate._logs.copy()
 
     def density(logs):

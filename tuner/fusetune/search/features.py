@@ -19,7 +19,8 @@ class Features:
     """Columns come in groups, and the surrogate learns one weight for each group, starting from `weights`.
 
     A number is described by its place in its list, by its identity, and by whether it is a power of two. Each
-    implementation also gets the product of its numbers, which is what fills a cache, a register file or a block.
+    implementation also gets the product of its numbers, which is what fills a cache, a register file or a block. So
+    does each family of sizes whose names differ only in the last word: one may be a block's threads, another a tile.
     """
 
     def __init__(self, spaces: Mapping[str, Space]) -> None:
@@ -28,12 +29,18 @@ class Features:
         self._names = {name: i for i, name in enumerate(spaces)}
         self._tables: dict[str, list[tuple[dict[Scalar, int], list[int], np.ndarray]]] = {}
         self._add(len(spaces), IMPLEMENTATION)
-        self.aligned: list[int] = []  # the columns that are 0 for a power of two, and -1 otherwise
+        self.aligned: list[int] = []  # the columns that are 0 for a size that is a power of two, and -1 otherwise
+        self.volumes: list[list[int]] = []  # for each implementation, the columns of its products
         for name, space in spaces.items():
-            lists = [values for values in space.parameters.values() if len(values)]
-            volume = self._add(1, VOLUME)
-            spread = math.hypot(*(np.ptp(_logs(values)) for values in lists)) or 1.0
-            self._tables[name] = [self._table(values, volume, spread) for values in lists]
+            lists = {key: values for key, values in space.parameters.items() if len(values)}
+            spans = {key: float(np.ptp(_logs(values))) for key, values in lists.items()}
+            products = {self._add(1, VOLUME)[0]: keys for keys in _products([key for key in lists if spans[key]])}
+            self.volumes.append(list(products))
+            spreads = {column: math.hypot(*map(spans.__getitem__, keys)) for column, keys in products.items()}
+            self._tables[name] = [
+                self._table(values, {column: spreads[column] for column, keys in products.items() if key in keys})
+                for key, values in lists.items()
+            ]
         self.groups, self.weights = np.array(self._groups, int), np.array(self._weights)
 
     def __call__(self, points: Sequence[Point]) -> np.ndarray:
@@ -46,16 +53,20 @@ class Features:
                 vectors[rows[:, None], columns] += table[[places[value] for value in values]]
         return vectors
 
+    def implementations(self, vectors: np.ndarray) -> np.ndarray:
+        """The number of each row's implementation."""
+        return vectors[:, : len(self._names)].argmax(1) if len(vectors) else np.zeros(0, int)
+
     def _add(self, columns: int, weight: float) -> list[int]:
         self._groups += [len(self._weights)] * columns
         self._weights.append(weight)
         return list(range(len(self._groups) - columns, len(self._groups)))
 
     def _table(
-        self, values: Sequence[Scalar], volume: list[int], spread: float
+        self, values: Sequence[Scalar], spreads: Mapping[int, float]
     ) -> tuple[dict[Scalar, int], list[int], np.ndarray]:
         count, logs = len(values), _logs(values)
-        columns, parts = list(volume), [(logs - logs.mean())[:, None] / spread]
+        columns, parts = list(spreads), [(logs - logs.mean())[:, None] / np.array([*spreads.values()])]
 
         def add(part: np.ndarray, weight: float) -> None:
             columns.extend(self._add(part.shape[1], weight))
@@ -73,8 +84,17 @@ class Features:
             powers = np.array([isinstance(v, int) and v >= 0 and v & (v - 1) == 0 for v in values], float)
             if numbers and 0 < powers.sum() < count:
                 add(powers[:, None] - 1, ALIGNMENT)
-                self.aligned.append(columns[-1])
+                if np.ptp(np.array(values)) != count - 1:  # consecutive numbers are counts, such as stages
+                    self.aligned.append(columns[-1])
         return {value: i for i, value in enumerate(values)}, columns, np.hstack(parts)
+
+
+def _products(sizes: list[str]) -> list[list[str]]:
+    """All the sizes, then each family among them."""
+    families: dict[str, list[str]] = {}
+    for name in sizes:
+        families.setdefault(name.rpartition("_")[0], []).append(name)
+    return [sizes, *(names for stem, names in families.items() if stem and 1 < len(names) < len(sizes))]
 
 
 def _logs(values: Sequence[Scalar]) -> np.ndarray:

@@ -6,10 +6,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-from fusetune.search import samplers
+from fusetune.search import opening, samplers
 from fusetune.search.pool import Pool
 from fusetune.search.priors import Prior
 from fusetune.search.surrogate import Surrogate
+from fusetune.search.trends import Trends
 from fusetune_core.space import Space
 from fusetune_core.types import Config
 
@@ -19,6 +20,8 @@ LOOKS = 256  # how many of them one choice scores
 LEADERS, CLIMBERS, CLIMBS = 3, 2, 2
 MAX_ROWS = 160  # trials that the surrogate sees
 TRUST = 0.7  # how much of the scores' spread the priors are expected to explain
+DOUBT = 0.3  # variance of all the priors' coefficients together
+MAX_AVOIDED = 64  # the latest configs with no time yet that a choice keeps away from
 MIN_GAIN = 0.002  # of the best speed: a prior's favourite that adds less is left to the surrogate
 
 
@@ -37,7 +40,11 @@ class GPSampler:
         known = pool.speeds[np.concatenate([self._sample, self._favourites])]
         self._usual: np.ndarray | float = known.mean(0) if known.size else 0.0
         self._range: np.ndarray | float = known.std(0) + 0.01 if known.size else 1.0
-        self._surrogate = Surrogate(pool.encode.groups, pool.encode.weights, TRUST * self._shares)
+        self._trends = trends = Trends(pool.encode, pool.features[self._sample])
+        left = 1 - TRUST * self._shares.sum()  # earlier results show the same trends, so these count only for the rest
+        trust = np.concatenate([TRUST * self._shares, left * trends.expected])
+        variances = np.concatenate([DOUBT * self._shares, left**2 * trends.variances])
+        self._surrogate = Surrogate(pool.encode.groups, pool.encode.weights, trust, variances)
         self._told: dict[int, float] = {}  # a config's number to its speed, 0 for a failure
         self._pending: dict[int, None] = {}
         self._learned = 0
@@ -89,12 +96,16 @@ class GPSampler:
         return None
 
     def _opening(self) -> int | None:
-        """A random config, preferring powers of two: warps, vectors and cache lines all come in those."""
-        candidates = self._open(self._sample)[:16]
+        """Spreads trials over the plausible configs, or over any if those have all failed."""
+        candidates, encode = self._open(self._sample), self._pool.encode
         if not len(candidates):
             return None
-        aligned = self._pool.features[candidates][:, self._pool.encode.aligned].sum(1)
-        return int(candidates[aligned.argmax()])
+        features = self._pool.features[candidates]
+        owners, scales = encode.implementations(features), np.sqrt(encode.weights[encode.groups])
+        expected = self._trends(features) @ self._trends.expected * (len(self._told) < OPENING)
+        kept = opening.plausible(expected, owners)
+        tried = self._pool.features[[*self._told, *self._pending][-MAX_AVOIDED:]]
+        return int(candidates[kept[opening.most_telling(features[kept] * scales, owners[kept], tried * scales)]])
 
     def _rows(self, count: int) -> tuple[np.ndarray, np.ndarray]:
         """The first `count` trials, or the fastest and a spread of the rest, with their scores."""
@@ -106,7 +117,8 @@ class GPSampler:
         return numbers, _scores(speeds)
 
     def _inputs(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return self._pool.features[numbers], (self._pool.speeds[numbers] - self._usual) / self._range
+        features = self._pool.features[numbers]
+        return features, np.hstack([(self._pool.speeds[numbers] - self._usual) / self._range, self._trends(features)])
 
     def _update(self) -> tuple[np.ndarray, np.ndarray]:
         """Takes one learning step for each new trial, as it would have when that trial was the latest."""
@@ -116,7 +128,7 @@ class GPSampler:
                 numbers, scores = self._rows(self._learned)
                 self._surrogate.learn(*self._inputs(numbers), scores)
         numbers, scores = self._rows(len(self._told))
-        under_way = np.array(list(self._pending)[-64:], int)
+        under_way = np.array(list(self._pending)[-MAX_AVOIDED:], int)
         self._surrogate.condition(*self._inputs(np.concatenate([numbers, under_way])), scores)
         return numbers, scores
 
@@ -131,7 +143,9 @@ class GPSampler:
         for climb in range(CLIMBS + 1):
             if climb:
                 fresh = self._pool.neighbours(seen[np.argsort(-promise, kind="stable")[:CLIMBERS]])
-            fresh = np.array([*dict.fromkeys(fresh[self._pool.open[fresh] & ~np.isin(fresh, seen)].tolist())], int)
+            unseen = self._pool.open.copy()
+            unseen[seen] = False
+            fresh = np.array([*dict.fromkeys(fresh[unseen[fresh]].tolist())], int)
             if not len(fresh):
                 break
             mean, doubt = self._surrogate.predict(*self._inputs(fresh))

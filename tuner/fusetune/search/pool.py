@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from fusetune.search.features import Features
-from fusetune.search.priors import Prior, nearest, prior_models
+from fusetune.search.priors import Key, Prior, nearest, prior_models
 from fusetune.search.samplers import Point, allowed, config_at
 from fusetune_core.space import Space
 from fusetune_core.types import Config, Scalar
@@ -67,9 +67,12 @@ class Pool:
                 rows.resize((stop + 512, *rows.shape[1:]), refcheck=False)
         self.features[start:stop] = self.encode(self._points[start:stop])
         self.open[start:stop] = True
-        configs = [self.config(number) for number in range(start, stop)] if self.prior_models else []
+        keys = [self._key(*point) for point in self._points[start:stop]] if self.prior_models else []
         for column, model in enumerate(self.prior_models):
-            self.speeds[start:stop, column] = model.speeds(configs, self.features[start:stop])
+            self.speeds[start:stop, column] = model.speeds(keys, self.features[start:stop])
+
+    def _key(self, name: str, values: tuple[Scalar, ...]) -> Key:
+        return name, tuple(sorted(zip(self._places[name], values, strict=True)))
 
     def neighbours(self, numbers: Iterable[int]) -> np.ndarray:
         """The valid configs that differ from any of these in one parameter."""

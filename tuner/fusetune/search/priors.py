@@ -10,11 +10,13 @@ from fusetune.search.features import Features
 from fusetune.search.samplers import Point
 from fusetune.search.surrogate import similarity
 from fusetune_core.space import Space
-from fusetune_core.types import Config
+from fusetune_core.types import Config, Scalar
 
 MAX_PRIORS = 8  # the nearest ones are used
 SUPPORT = 96  # configs of a prior from which the others' speeds are estimated
 FAVOURITES = 32
+
+Key = tuple[str, tuple[tuple[str, Scalar], ...]]  # a config's two fields, which are far quicker to build and to hash
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,8 @@ class PriorModel:
     """Predicts a config's speed from one prior, as a fraction of its best: measured if it can be, else estimated."""
 
     def __init__(self, prior: Prior, locate: Callable[[Config], Point | None], features: Features) -> None:
-        self._times, self.distance = prior.times, prior.distance
+        self._times = {(config.implementation, config.values): time for config, time in prior.times.items()}
+        self.distance = prior.distance
         configs = list(prior.times)
         seconds = np.array([time or np.inf for time in prior.times.values()])
         ranked = iter(np.argsort(seconds, kind="stable"))
@@ -51,8 +54,8 @@ class PriorModel:
         covariance = similarity(self._support, self._support) + 0.05 * np.eye(len(support))
         self._pull = np.linalg.solve(covariance, speeds - self._base)
 
-    def speeds(self, configs: Sequence[Config], features: np.ndarray) -> np.ndarray:
-        speeds = self._best / np.array([self._times.get(config, np.nan) or np.inf for config in configs])
+    def speeds(self, keys: Sequence[Key], features: np.ndarray) -> np.ndarray:
+        speeds = self._best / np.array([self._times.get(key, np.nan) or np.inf for key in keys])
         if (unmeasured := np.isnan(speeds)).any():
             estimates = self._base + similarity(features[unmeasured] * self._scales, self._support) @ self._pull
             speeds[unmeasured] = np.clip(estimates, 0, 0.99)

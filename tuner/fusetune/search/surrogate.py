@@ -7,7 +7,6 @@ SPREAD = 0.8  # the prior's standard deviation for the logarithm of each hyperpa
 STEP = 0.25
 NOISE = 0.01
 LEVEL = 1.0  # variance of the constant term
-HINT = 0.3  # variance of all the hints' coefficients together
 
 
 def squared_distances(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -36,14 +35,15 @@ def whitener(covariance: np.ndarray) -> np.ndarray:
 class Surrogate:
     """score = a constant + a weighted sum of hints + a smooth function of the features + noise.
 
-    A hint is one prior's predicted speed. Its coefficient starts at that prior's `trust`, and goes to zero if the
-    trials disagree with it. The hyperparameters are one weight a feature group, one variance a hint, and the variances
-    of the smooth part and the noise. They climb the posterior density a step at a time, so no one call is slow.
+    A hint is one prior's predicted speed, or a trend. Its coefficient starts at its `trust`, and moves as far as its
+    variance allows if the trials disagree. The hyperparameters are one weight a feature group, one variance a hint,
+    and the variances of the smooth part and the noise. They climb the posterior density a step at a time, so no one
+    call is slow.
     """
 
-    def __init__(self, groups: np.ndarray, weights: np.ndarray, trust: np.ndarray) -> None:
+    def __init__(self, groups: np.ndarray, weights: np.ndarray, trust: np.ndarray, variances: np.ndarray) -> None:
         self._groups, self._trust, self._count = groups, trust, len(weights)
-        self._centre = np.log([*weights, *(HINT * trust / (trust.sum() or 1)), 1.0, NOISE])
+        self._centre = np.log([*weights, *variances, 1.0, NOISE])
         self._logs = self._centre.copy()
         self._power = np.ones_like(self._logs)
 
