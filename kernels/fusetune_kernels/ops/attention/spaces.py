@@ -140,14 +140,15 @@ def shared_bytes(p: Problem, device: Device, c: Params) -> int:
     if not (backward or chunked) and device.arch in _CHECKED:
         from_shared = device.arch != "sm_80" and tile >= 64 and c["warps"] >= 4  # where products read their operands
         if from_shared and not split and tile >= 16 * c["warps"]:
-            scores = 0  # a warp has whole rows of them, so they stay where they were computed
+            # A warp has whole rows of scores, so they stay where they are. Blackwell's warps still exchange row sums.
+            scores = 2048 if device.arch == "sm_100" and loads != "specialised" else 0
         elif not from_shared and loads == "pointers" and c["stages"] > 1:  # the last stage is in registers
             parts = 2 if c.get("tensor_cores") else 1
             return max(parts * (held + scores) + (c["stages"] - 1) * streamed + 1024, result)
     looping = held * (c["stages"] if chunked else 1) + c["stages"] * streamed + (1 + backward) * scores
     looping += split * (held + (1 + backward) * streamed + scores)
-    if loads == "specialised":  # the warps' barriers, and what they hand each other
-        return max(looping, result) + 3072
+    if loads == "specialised":  # more barriers; and backward, Triton 3.6 keeps one more fp32 tile
+        return max(looping + backward * result, result) + 3072
     return max(looping + 1024, result)
 
 
@@ -167,6 +168,14 @@ def _gpu_fits(p: Problem, device: Device, c: Params) -> bool:
     return shared_bytes(p, device, c) <= shared_limit(device.arch) and registers <= 224
 
 
+def _specialised_columns(p: Problem, c: Params) -> float:
+    """The tensor memory of specialised warps: the sums, two steps' products, and the half-precision weights."""
+    dim, value_dim = padded(p["head_dim"], c["channels"]), padded(p["value_dim"], c["channels"])
+    if p.pass_ == "forward":
+        return value_dim + 2.5 * c["step"]
+    return max(dim + 4.5 * c["step"], dim + value_dim + 5 * c["kv_step"])
+
+
 def _can_load(p: Problem, c: Params) -> bool:
     """A descriptor moves a whole head, and leaves the ends of packed sequences to a second loop."""
     loads = c.get("loads", "pointers")
@@ -175,8 +184,8 @@ def _can_load(p: Problem, c: Params) -> bool:
     if max(p["head_dim"], p["value_dim"]) > c["channels"] or (kv_layout(p) in _SCATTERED and not c["copy"]):
         return False
     if loads == "specialised":
-        columns = padded(p["value_dim"], c["channels"]) + 2.5 * c["step"]  # of tensor memory: two steps' scores
-        return not c["peel"] and c["tile"] in (64, 128) and c["warps"] >= 4 and c["stages"] > 1 and columns <= 512
+        pipelined = c["tile"] in (64, 128) and c["warps"] >= 4 and c["stages"] > 1
+        return pipelined and not c["peel"] and _specialised_columns(p, c) <= 512
     return c["peel"] or not p["packed"]
 
 
@@ -184,7 +193,7 @@ def _loads(p: Problem, device: Device) -> tuple[str, ...]:
     aligned = all(p[axis] % 8 == 0 and p[axis] <= 256 for axis in ("head_dim", "value_dim"))
     if p.dtype == "fp32" or not aligned:
         return ("pointers",)
-    one_loop = p.pass_ == "forward" and not (p["packed"] or is_padded(p))
+    one_loop = not (p["packed"] or is_padded(p))
     return ("pointers", "descriptors", "specialised")[: 3 if one_loop and device.arch == "sm_100" else 2]
 
 

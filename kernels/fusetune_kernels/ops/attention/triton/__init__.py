@@ -63,12 +63,13 @@ def prepare(problem: Problem, params: Params, q: Tensor, k: Tensor, v: Tensor, *
         "GROUP": g.group, "DIM": g.dim, "VALUE_DIM": g.value_dim, "CAUSAL": problem["causal"], "TILE": params["tile"],
         "BLOCK": padded(g.dim, params["channels"]), "VALUE_BLOCK": padded(g.value_dim, params["channels"]),
         "PEEL": params["peel"], "NEGATIVE": options.factor(g.dim) < 0, "window": window, "WINDOWED": window > 0,
-        "INTERLEAVE": params["interleave"], "SPECIALISE": params["loads"] == "specialised",
+        "INTERLEAVE": params["interleave"],
     }  # fmt: skip
     chunks = triton.cdiv(g.dim, shared["BLOCK"]), triton.cdiv(g.value_dim, shared["VALUE_BLOCK"])
     views = _views(as_read, params, masked or q_ends is not None)
     # Only a loop that is not pipelined can skip a step, and only pointers can stop at the end of a packed sequence.
     peel = params["peel"] or masked or (bool(views) and q_ends is not None)
+    shared["SPECIALISE"] = params["loads"] == "specialised" and not peel  # a second loop would abort the compiler
 
     @cache
     def with_products(precision: str) -> Launch:

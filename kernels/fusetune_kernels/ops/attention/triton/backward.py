@@ -48,7 +48,7 @@ def attention_dq(
     dout_batch: tl.tensor, dout_seq: tl.tensor, dout_head: tl.tensor, dout_dim: tl.tensor,
     GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr,
     TILE: tl.constexpr, STEP: tl.constexpr, UNIT: tl.constexpr, MATH: tl.constexpr, CAUSAL: tl.constexpr,
-    PEEL: tl.constexpr, WINDOWED: tl.constexpr, INTERLEAVE: tl.constexpr,
+    PEEL: tl.constexpr, WINDOWED: tl.constexpr, INTERLEAVE: tl.constexpr, SPECIALISE: tl.constexpr,
 ) -> None:  # fmt: skip
     CHUNKS: tl.constexpr = (DIM + BLOCK - 1) // BLOCK
     chunk, program = tl.program_id(0) % CHUNKS, tl.program_id(0) // CHUNKS
@@ -104,11 +104,12 @@ def attention_dq(
         inner, edge = low, low
     else:
         inner, edge = 0, tl.maximum(clear, 0) // STEP * STEP if PEEL else 0
+    SPECIALISED: tl.constexpr = SPECIALISE and k_blocks is not None
     for MASKED in tl.static_range(0 if PEEL else 1, 2):
         begin, end = edge if MASKED else inner, seen if MASKED else edge
         if MASKED and WINDOWED and PEEL:
             begin -= inner - low  # the steps before the clear ones come first
-        for step in tl.range(begin, end, STEP, num_stages=1 if PEEL and MASKED else None):
+        for step in tl.range(begin, end, STEP, num_stages=1 if PEEL and MASKED else None, warp_specialize=SPECIALISED):
             start = tl.where(step < edge, step - edge + inner, step) if MASKED and WINDOWED and PEEL else step
             real = before((seen if NARROWED else k_count) - start, STEP, MASKED)
             if MASKED and NARROWED:
@@ -157,7 +158,8 @@ def attention_dk_dv(
     dout_batch: tl.tensor, dout_seq: tl.tensor, dout_head: tl.tensor, dout_dim: tl.tensor,
     GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr,
     TILE: tl.constexpr, STEP: tl.constexpr, UNIT: tl.constexpr, MATH: tl.constexpr, CAUSAL: tl.constexpr,
-    PEEL: tl.constexpr, WINDOWED: tl.constexpr, INTERLEAVE: tl.constexpr, CHUNKS: tl.constexpr, SPLITS: tl.constexpr,
+    PEEL: tl.constexpr, WINDOWED: tl.constexpr, INTERLEAVE: tl.constexpr, SPECIALISE: tl.constexpr,
+    CHUNKS: tl.constexpr, SPLITS: tl.constexpr,
 ) -> None:  # fmt: skip
     """SPLITS programs share a group's heads. With several, `dk` and `dv` are fp32 and have a leading axis for them."""
     chunk, program = tl.program_id(0) % CHUNKS, tl.program_id(0) // CHUNKS
@@ -200,9 +202,10 @@ def attention_dk_dv(
     tail = turns
     if WINDOWED:
         tail = tl.minimum(tl.maximum(tl.maximum(earliest + window - low, 0) // STEP * MEMBERS, edge), turns)
+    SPECIALISED: tl.constexpr = SPECIALISE and q_blocks is not None
     for MASKED in tl.static_range(1 if BANDED and not PEEL else 0, 2 if BANDED else 1):
         end = (edge + turns - tail if WINDOWED else edge) if MASKED and PEEL else turns if MASKED else tail
-        for count in range(0 if MASKED else edge, end):
+        for count in tl.range(0 if MASKED else edge, end, warp_specialize=SPECIALISED):
             turn = tl.where(count < edge, count, count - edge + tail) if MASKED and WINDOWED and PEEL else count
             start, member = low + turn // MEMBERS * STEP, tl.cast(turn % MEMBERS, tl.int64)
             real, at = tl.arange(0, STEP) < q_count - start, first_at + member * queries + start + tl.arange(0, STEP)

@@ -97,7 +97,7 @@ def attention_forward(
         inner, edge = clear_steps(low, high, opened, clear, STEP)
     else:
         inner, edge = low, tl.maximum(tl.minimum(clear // STEP * STEP, high), low) if PEEL else low
-    SPECIALISED: tl.constexpr = SPECIALISE and k_blocks is not None and not PEEL  # a second loop aborts the compiler
+    SPECIALISED: tl.constexpr = SPECIALISE and k_blocks is not None
     for MASKED in tl.static_range(0 if PEEL else 1, 2):
         begin, end = edge if MASKED else inner, high if MASKED else edge
         if MASKED and WINDOWED and PEEL:
