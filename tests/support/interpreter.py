@@ -102,7 +102,8 @@ def traffic():
     seen, load, store = Traffic(), Builder.create_masked_load, Builder.create_masked_store
 
     def accessed(pointers, mask):
-        return pointers.data[mask.data.astype(bool)].ravel(), pointers.get_element_ty().primitive_bitwidth // 8
+        chosen = np.asarray(mask.data, bool)  # Triton 3.6 gives a descriptor's mask as a bare array
+        return pointers.data[chosen].ravel(), pointers.get_element_ty().primitive_bitwidth // 8
 
     def loading(builder, pointers, mask, *rest, **named):
         seen.loads.append(accessed(pointers, mask))
