@@ -45,7 +45,11 @@ def check(params, *grads):
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize(
     "design",
-    [{"span": 2}, {"parts": 2}, {"programs": 4}, {"loads": "descriptors"}, EVERYTHING],
+    [
+        {"loads": "descriptors"},
+        EVERYTHING,
+        *(pytest.param({name: 2}, marks=full) for name in ("span", "parts", "programs")),
+    ],
     ids=str,
 )
 def test_odd_sizes_match_the_reference(under, design, transposed):
@@ -150,7 +154,8 @@ def test_a_large_fp32_gradient_gets_the_largest_tile_that_does_not_spill(arch, r
 @pytest.mark.parametrize(
     ("arch", "design", "registers"),
     [
-        ("sm_90", {"span": 2, "parts": 8, "programs": 132, "loads": "descriptors"}, 255),
+        ("sm_90", {"parts": 2, "loads": "descriptors"}, 208),
+        pytest.param("sm_90", {"span": 2, "parts": 8, "programs": 132, "loads": "descriptors"}, 255, marks=full),
         pytest.param("sm_90", {"parts": 8}, 128, marks=full),  # so an SM holds two programs
         pytest.param("sm_90", {"span": 2, "parts": 4}, 255, marks=full),
         pytest.param("sm_80", {"span": 2, "parts": 8, "depth": 32}, 255, marks=full),
