@@ -99,6 +99,11 @@ def test_the_bound_on_shared_memory_is_tight_for_large_tiles(point, arch, params
 
 
 @pytest.mark.full
+def test_the_bound_on_shared_memory_counts_the_loop_that_skips_padding():
+    compiled(LLAMA | {"padded": True}, "sm_80", {"tile": 128, "step": 64, "stages": 2, "warps": 8})
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("arch", DEVICES)
 @pytest.mark.parametrize("point", [LLAMA, LLAMA | BACKWARD], ids=str)
 def test_interleaving_heads_spills_nothing(point, arch):

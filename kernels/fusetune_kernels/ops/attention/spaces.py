@@ -142,7 +142,8 @@ def shared_bytes(p: Problem, device: Device, c: Params) -> int:
         if from_shared and not split and tile >= 16 * c["warps"]:
             # A warp has whole rows of scores, so they stay where they are. Blackwell's warps still exchange row sums.
             scores = 2048 if device.arch == "sm_100" and loads != "specialised" else 0
-        elif not from_shared and loads == "pointers" and c["stages"] > 1:  # the last stage is in registers
+        elif not (from_shared or is_padded(p)) and loads == "pointers" and c["stages"] > 1:
+            # The last stage is in registers. The loop that skips padding would need its room.
             parts = 2 if c.get("tensor_cores") else 1
             return max(parts * (held + scores) + (c["stages"] - 1) * streamed + 1024, result)
     looping = held * (c["stages"] if chunked else 1) + c["stages"] * streamed + (1 + backward) * scores
