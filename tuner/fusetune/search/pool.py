@@ -12,7 +12,7 @@ from fusetune_core.space import Space
 from fusetune_core.types import Config, Scalar
 
 MAX_MOVES = 32  # other values of one parameter that count as a step away
-MAX_NEIGHBOURS = 96
+MAX_NEIGHBOURS = 64
 _BROKEN = -1
 
 
