@@ -20,7 +20,7 @@ class Space:
 
     parameters: Mapping[str, Sequence[Scalar]] = field(default_factory=dict)
     constraint: Callable[[Params], bool] | None = None
-    added: Params = field(default_factory=dict)
+    added: Params = field(default_factory=dict, kw_only=True)
 
     @property
     def grid_size(self) -> int:
