@@ -17,6 +17,7 @@ from urllib.parse import urlsplit
 from fusetune.aot.worker import PrecompilingWorker
 from fusetune.measure import visible_devices
 from fusetune.sweep.local import opened
+from fusetune.measure.worker.messages import Compiled
 from fusetune.sweep.outcomes import Watcher
 from fusetune_core.errors import FusetuneError, InputError
 from fusetune_core.records import Round, Run, Study, Trial
@@ -69,6 +70,9 @@ class RayWorker:
 
     def compile_ahead(self, ref: str, problem: Problem, configs: Iterable[Config]) -> None:
         self._get(self._actor.call, "compile_ahead", ref, problem, list(configs))
+
+    def compiled(self, ref: str, problem: Problem, config: Config, deadline: float | None) -> Compiled | None:
+        return self._get(self._actor.measure, "compiled", _left(deadline), ref, problem, config)
 
     def trial(
         self, ref: str, problem: Problem, config: Config, run_id: str, best: float | None, deadline: float | None

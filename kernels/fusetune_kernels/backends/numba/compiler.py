@@ -67,8 +67,13 @@ class _Helper(registry.CPUDispatcher):
     """Compiled once for each set of types. Numba would also compile it for each constant that it is called with."""
 
     def get_call_template(self, args: Any, kws: Any) -> Any:
-        constants = (types.IntegerLiteral, types.BooleanLiteral)
-        return super().get_call_template([t.literal_type if isinstance(t, constants) else t for t in args], kws)
+        return super().get_call_template([_without_value(each) for each in args], kws)
+
+
+def _without_value(kind: Any) -> Any:
+    if isinstance(kind, types.BaseAnonymousTuple):
+        return types.BaseTuple.from_types([_without_value(each) for each in kind])
+    return kind.literal_type if isinstance(kind, types.IntegerLiteral | types.BooleanLiteral) else kind
 
 
 class _Cache(caching.FunctionCache):

@@ -13,8 +13,8 @@ from fusetune_kernels.backends.numba.pointers import F32, I64, emit, native
 from fusetune_kernels.backends.numba.simd import broadcast, call_llvm, load_bits, store_bits
 
 COLUMNS = 16
-# Six rows fill AVX2's registers. With AVX-512 a row is one register, and it takes eight to keep both multipliers busy.
-TALL_TILES = target.REGISTER_BYTES == 64
+# Six rows fill AVX2's registers. With AVX-512 they would wait on loads, so two panels of columns share each value of a.
+WIDE_TILES = target.REGISTER_BYTES == 64
 
 
 @native
@@ -23,10 +23,10 @@ def multiply_tile(
 ) -> Any:
     """c[i * c_step + j] = the sum over k < depth of a[i * a_row + k * a_step] * b[k * b_step + j].
 
-    That is for i < rows (a constant up to 6, or 16 with TALL_TILES) and j < COLUMNS, on fp32 pointers. With `add`, the
-    sum is added to what c held. Constant steps make the best code.
+    That is for i < rows (a constant up to 6) and j < COLUMNS, on fp32 pointers. With `add`, the sum is added to what c
+    held. Constant steps make the best code. With WIDE_TILES, c and b may each be a pair of pointers, and rows up to 8.
     """
-    return _tile(rows, c, a, b, lambda to, sums, x, y: call_llvm(to, "llvm.fmuladd", x, y, sums), 1)
+    return _tile(rows, c, a, b, _multiply_add, 1)
 
 
 @native
@@ -34,52 +34,56 @@ def dot_tile(
     _: Any, rows: Any, c: Any, c_step: Any, a: Any, a_row: Any, a_step: Any, b: Any, b_step: Any, depth: Any, add: Any
 ) -> Any:
     """`multiply_tile` where each element of a and b is a pair of bf16 values. It traps without FAST_BF16_DOTS."""
-    if target.FAST_BF16_DOTS:
-        return _tile(rows, c, a, b, bf16.add_dots, 2)  # six sums alone would wait for one another
-    trap = ir.FunctionType(ir.VoidType(), [])
-    return emit(
-        _signature(rows, c, a, b),
-        lambda to, *_: to.call(cgutils.get_or_insert_function(to.module, trap, "llvm.trap"), []),
-    )
+    dots = bf16.add_dots if target.FAST_BF16_DOTS else _trap
+    return _tile(rows, c, a, b, dots, 2)  # six sums alone would wait for one another
 
 
-def _signature(rows: Any, c: Any, a: Any, b: Any) -> Any:
-    i64 = types.int64
-    return types.none(rows, c, i64, a, i64, i64, b, i64, i64, types.boolean)
+def _trap(builder: Any, sums: Any, *_: Any) -> Any:
+    builder.call(cgutils.get_or_insert_function(builder.module, ir.FunctionType(ir.VoidType(), []), "llvm.trap"), [])
+    return sums
+
+
+def _multiply_add(builder: Any, sums: Any, x: Any, y: Any) -> Any:
+    return call_llvm(builder, "llvm.fmuladd", x, y, sums)
 
 
 def _tile(rows: Any, c: Any, a: Any, b: Any, accumulate: Callable[..., Any], chains: int) -> Any:
     """Successive terms go to `chains` sums in turn."""
     if not isinstance(rows, types.IntegerLiteral):
         return None
-    vector, lines = ir.VectorType(F32, COLUMNS), range(rows.literal_value)
+    vector, lines, wide = ir.VectorType(F32, COLUMNS), range(rows.literal_value), isinstance(c, types.UniTuple)
 
     def body(to: Any, _: Any, *values: Any) -> None:
         c_at, c_step, a_at, a_row, a_step, b_at, b_step, depth, add = values
-        sums, *more = every = [[cgutils.alloca_once(to, vector) for _ in lines] for _ in range(chains)]
+        c_panels, b_panels = (cgutils.unpack_tuple(to, each) if wide else [each] for each in (c_at, b_at))
+        places = [to.gep(panel, [to.mul(c_step, I64(i))]) for i in lines for panel in c_panels]
+        sums, *more = every = [[cgutils.alloca_once(to, vector) for _ in places] for _ in range(chains)]
         for slot in itertools.chain(*every):
             to.store(ir.Constant(vector, None), slot)
 
         def step(k: Any, slots: list[Any]) -> None:
-            right = load_bits(to, to.gep(b_at, [to.mul(k, b_step)]), b, COLUMNS)
+            rights = [load_bits(to, to.gep(panel, [to.mul(k, b_step)]), a, COLUMNS) for panel in b_panels]
             for i in lines:
                 left = to.load(to.gep(a_at, [to.add(to.mul(a_row, I64(i)), to.mul(k, a_step))]))
-                to.store(accumulate(to, to.load(slots[i]), broadcast(to, left, COLUMNS), right), slots[i])
+                left = broadcast(to, left, COLUMNS)
+                for slot, right in zip(slots[i * len(rights) :], rights, strict=False):
+                    to.store(accumulate(to, to.load(slot), left, right), slot)
 
-        whole = to.and_(depth, I64(-4))
-        with cgutils.for_range_slice(to, I64(0), whole, I64(4)) as (k, _):
-            for ahead in range(4):
+        unrolled = 4 // len(c_panels)
+        whole = to.and_(depth, I64(-unrolled))
+        with cgutils.for_range_slice(to, I64(0), whole, I64(unrolled)) as (k, _):
+            for ahead in range(unrolled):
                 step(to.add(k, I64(ahead)), every[ahead % chains])
         with cgutils.for_range_slice(to, whole, depth, I64(1)) as (k, _):
             step(k, sums)
         for others in more:
             for slot, other in zip(sums, others, strict=True):
                 to.store(to.fadd(to.load(slot), to.load(other)), slot)
-        places = [to.gep(c_at, [to.mul(c_step, I64(i))]) for i in lines]
         with to.if_then(add):
             for slot, place in zip(sums, places, strict=True):
-                to.store(to.fadd(to.load(slot), load_bits(to, place, c, COLUMNS)), slot)
+                to.store(to.fadd(to.load(slot), load_bits(to, place, a, COLUMNS)), slot)
         for slot, place in zip(sums, places, strict=True):
-            store_bits(to, place, c, to.load(slot))
+            store_bits(to, place, a, to.load(slot))
 
-    return emit(_signature(rows, c, a, b), body)
+    i64 = types.int64
+    return emit(types.none(rows, c, i64, a, i64, i64, b, i64, i64, types.boolean), body)

@@ -15,7 +15,7 @@ import torch
 
 from fusetune_core.types import Params, Problem
 from fusetune_kernels.backends.numba.bf16 import any_tiny, pair_up
-from fusetune_kernels.backends.numba.gemm import TALL_TILES, dot_tile, multiply_tile
+from fusetune_kernels.backends.numba.gemm import WIDE_TILES, dot_tile, multiply_tile
 from fusetune_kernels.backends.numba.pointers import pointer, scratch
 from fusetune_kernels.backends.numba.simd import fma, load, prefetch, store, transpose8, zeros
 from fusetune_kernels.backends.numba.target import FAST_BF16_DOTS
@@ -107,12 +107,22 @@ def _multiply(sums: Any, a: Any, b: Any, depth: int, add: bool, paired: bool) ->
         dot_tile(8, sums, 16, a, 1, 16, b, 16, depth, add)
         dot_tile(8, sums + 128, 16, a + 8, 1, 16, b, 16, depth, add)
         return
-    if TALL_TILES:
-        multiply_tile(16, sums, 16, a, 1, 16, b, 16, depth, add)
-        return
     multiply_tile(6, sums, 16, a, 1, 16, b, 16, depth, add)
     multiply_tile(6, sums + 96, 16, a + 6, 1, 16, b, 16, depth, add)
     multiply_tile(4, sums + 192, 16, a + 12, 1, 16, b, 16, depth, add)
+
+
+@outline
+def _multiply_row(sums: Any, a: Any, b: Any, blocks: int, depth: int, add: bool, paired: bool) -> None:
+    done = 0
+    if WIDE_TILES and not paired:
+        done = blocks & -2
+        for j in range(0, done, 2):
+            for i in range(0, 16, 8):
+                c, panel = sums + (256 * j + 16 * i), b + 16 * depth * j
+                multiply_tile(8, (c, c + 256), 16, a + i, 1, 16, (panel, panel + 16 * depth), 16, depth, add)
+    for j in range(done, blocks):
+        _multiply(sums + 256 * j, a, b + 16 * depth * j, depth, add, paired)
 
 
 @inline
@@ -154,9 +164,9 @@ def _gram() -> Task:
                 depth = min(f.block, f.depth - start)
                 panels = pointer(f.packed, "fp32") + 16 * start * f.panels
                 for i in range(rows):
-                    for j in range(i + 1 if top == first else side):
-                        a, b = panels + 16 * depth * (top + i), panels + 16 * depth * (first + j)
-                        _multiply(sums + 256 * (i * side + j), a, b, depth, start > 0, f.paired != 0)
+                    a, b = panels + 16 * depth * (top + i), panels + 16 * depth * first
+                    blocks = i + 1 if top == first else side
+                    _multiply_row(sums + 256 * i * side, a, b, blocks, depth, start > 0, f.paired != 0)
             for i in range(rows):
                 for j in range(i + 1 if top == first else side):
                     _blend(f, sums + 256 * (i * side + j), 16 * (top + i), 16 * (first + j))

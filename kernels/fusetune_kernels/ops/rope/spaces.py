@@ -37,8 +37,8 @@ def numba_space(p: Problem, device: Device) -> Space | None:
 def numba_default(p: Problem, device: Device) -> Params:
     size = size_of(p)
     threads = max(n for n in thread_choices(device.units) if n == 1 or n <= size >> 15)
-    tile = max(n for n in (1, 4, 16, 64, 256) if n == 1 or n * 4 * threads <= p["seq_len"])
     by_heads = layout_of(p) == "heads-first" and p["variant"] != "packed" and p["seq_len"] > 1
+    tile = max(n for n in (1, 4, 16, 64, 256) if n == 1 or n * (2 if by_heads else 4) * threads <= p["seq_len"])
     return {
         "threads": threads,
         "tile": tile,

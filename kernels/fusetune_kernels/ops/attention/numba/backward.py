@@ -12,7 +12,7 @@ from fusetune_kernels.backends.numba.exp import exp
 from fusetune_kernels.backends.numba.pointers import pointer
 from fusetune_kernels.backends.numba.simd import fma, load, store, total, zeros
 from fusetune_kernels.backends.numba.target import FAST_BF16_DOTS
-from fusetune_kernels.backends.numba.threads import Frame, Task, next_item, outline, tally
+from fusetune_kernels.backends.numba.threads import Frame, Task, inline, next_item, outline, tally
 from fusetune_kernels.ops.attention.numba import pairs
 from fusetune_kernels.ops.attention.numba.masks import (
     bound_rows,
@@ -27,6 +27,7 @@ from fusetune_kernels.ops.attention.numba.masks import (
 from fusetune_kernels.ops.attention.numba.tiles import (
     LANES,
     SHAPE_FIELDS,
+    SPAN,
     add_transposed,
     aligned,
     fill,
@@ -83,6 +84,13 @@ def _clear(weights: Any, slopes: Any, row: int, start: int, end: int) -> None:
     for j in range(start, end):
         store(weights + j * row, zeros(16))
         store(slopes + j * row, zeros(16))
+
+
+@inline
+def _add_strip(sums: Any, weights: Any, of: Any, row: int, channels: int, keys: int, depth: int) -> None:
+    for i in range(0, channels, SPAN):
+        lanes = SPAN if channels - i > LANES else LANES
+        multiply((sums + i, row, LANES), weights, (of + i, row, LANES), keys, lanes, depth, 1)
 
 
 @outline
@@ -145,25 +153,30 @@ def _tile(f: Any, space: Any, dk: Any, dv: Any, sequence: int, kv_head: int, fir
             ):
                 return False
         key = stage_keys(f, k_block, v_block, entry, kv_head, key, staged, (True, not dots))
-        for panel in range(0, rows, LANES):
-            low, high = panel_keys(starts + panel, ends + panel, start, reach, staged)
+        for span in range(0, rows, SPAN):
+            lanes = min(SPAN, (rows - span + LANES - 1) & -LANES)
+            low, high = panel_keys(starts + span, ends + span, lanes, start, reach, staged)
             if high <= 0 or low >= staged:
                 continue
-            count, w, s = high - low, weights + panel + low * tile_row, slopes + panel + low * tile_row
-            k, v = k_block + low * dim_row, v_block + low * value_row
-            q, dout = q_panels + panel * dim_row, dout_panels + panel * value_row
-            if FAST_BF16_DOTS and dots:
-                pairs.multiply(w, tile_row, k_pairs + low * dim_row, dim_row, q, count, f.dim, f.scale)
-                pairs.multiply(s, tile_row, v, value_row, dout, count, f.value_dim, 1.0)
-            else:
-                multiply(w, tile_row, k, dim_row, q, LANES, count, f.dim, 0)
-                multiply(s, tile_row, v, value_row, dout, LANES, count, f.value_dim, 0)
-            hide(w, tile_row, count, starts + panel, ends + panel, start + low, reach)
-            _weigh(w, s, tile_row, count, lses + panel, deltas + panel)
-            _clear(w, s, tile_row, -min(low, _STRIP), 0)  # a strip reads this far to either side
-            _clear(w, s, tile_row, count, min(f.block - low, count + _STRIP + _SPARE_KEYS))
+            count, at = high - low, span + low * tile_row
+            k, v, gradients = k_block + low * dim_row, v_block + low * value_row, (slopes + at, tile_row, LANES)
+            if not dots:
+                q = q_panels + span * dim_row, LANES, LANES * dim_row
+                dout = dout_panels + span * value_row, LANES, LANES * value_row
+                multiply((weights + at, tile_row, LANES), (k, dim_row), q, count, lanes, f.dim, 0)
+                multiply(gradients, (v, value_row), dout, count, lanes, f.value_dim, 0)
+            for panel in range(span, span + lanes, LANES):
+                w, s = weights + panel + low * tile_row, slopes + panel + low * tile_row
+                if FAST_BF16_DOTS and dots:
+                    paired_k = k_pairs + low * dim_row
+                    pairs.multiply(w, tile_row, paired_k, dim_row, q_panels + panel * dim_row, count, f.dim, f.scale)
+                    pairs.multiply(s, tile_row, v, value_row, dout_panels + panel * value_row, count, f.value_dim, 1.0)
+                hide(w, tile_row, count, starts + panel, ends + panel, start + low, reach)
+                _weigh(w, s, tile_row, count, lses + panel, deltas + panel)
+                _clear(w, s, tile_row, -min(low, _STRIP), 0)  # a strip reads this far to either side
+                _clear(w, s, tile_row, count, min(f.block - low, count + _STRIP + _SPARE_KEYS))
             if count > 0:
-                add_transposed(dq_panels + panel * dim_row, k, dim_row, s, tile_row, f.dim, count)
+                add_transposed(dq_panels + span * dim_row, dim_row, k, gradients, f.dim, lanes, count)
         for j in range(0, staged, _STRIP):
             count = min(_STRIP, staged - j)
             while skipped < rows and int(ends[skipped]) + reach <= start + j:  # rows that see none of these keys
@@ -171,12 +184,10 @@ def _tile(f: Any, space: Any, dk: Any, dv: Any, sequence: int, kv_head: int, fir
             while begun < rows and int(starts[begun]) < start + j + count:
                 begun += 1
             w, s, depth = weights + j * tile_row + skipped, slopes + j * tile_row + skipped, begun - skipped
-            count, to, of = paired(count), dv + (passed + start + j) * value_row, dout_rows + skipped * value_row
-            for i in range(0, f.value_dim, LANES):
-                multiply(to + i, value_row, w, tile_row, of + i, value_row, count, depth, 1)
-            to, of = dk + (passed + start + j) * dim_row, q_rows + skipped * dim_row
-            for i in range(0, f.dim, LANES):
-                multiply(to + i, dim_row, s, tile_row, of + i, dim_row, count, depth, 1)
+            place, count = passed + start + j, paired(count)
+            douts, qs = dout_rows + skipped * value_row, q_rows + skipped * dim_row
+            _add_strip(dv + place * value_row, (w, tile_row), douts, value_row, f.value_dim, count, depth)
+            _add_strip(dk + place * dim_row, (s, tile_row), qs, dim_row, f.dim, count, depth)
 
     fill(deltas, LANES, f.scale)
     for panel in range(0, rows, LANES):

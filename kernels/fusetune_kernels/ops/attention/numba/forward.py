@@ -2,7 +2,7 @@
 
 A thread takes a tile of rows, each a token and one head of a group, and walks over blocks of their keys. Scores and
 outputs are held transposed, a row to a lane. So the softmax needs no sum across lanes, k and v are never transposed,
-and the causal mask and the window skip work for every 16 rows.
+and the causal mask and the window skip work for every 16 or 32 rows.
 """
 
 import math
@@ -20,6 +20,7 @@ from fusetune_kernels.ops.attention.numba.tiles import (
     LANES,
     LOWEST,
     SHAPE_FIELDS,
+    SPAN,
     add_transposed,
     aligned,
     fill,
@@ -38,7 +39,7 @@ _FRAME = Frame(
 
 def thread_space(dim_row: int, value_row: int, tile: int, block: int) -> int:
     """The floats that one thread needs, as `_attend` lays them out."""
-    return (tile + block + LANES) * (dim_row + value_row) + 4 * tile + (block + 1) * LANES
+    return (tile + block + LANES) * (dim_row + value_row) + 4 * tile + block * SPAN + LANES
 
 
 @outline
@@ -102,17 +103,22 @@ def _attend(f: Any, space: Any, sequence: int, kv_head: int, tile: int, dots: bo
             if dots and not pairs.read_keys(f, k_block, dim_row, head, f.k_seq, f.dim, entry, key, staged):
                 return False
         key = stage_keys(f, k_block, v_block, entry, kv_head, key, staged, (not dots, True))
-        for panel in range(0, rows, LANES):
-            low, high = panel_keys(starts + panel, ends + panel, start, reach, staged)
-            count, out, k = high - low, out_panels + panel * value_row, k_block + low * dim_row
-            if count > 0:
+        for span in range(0, rows, SPAN):
+            lanes, apart = min(SPAN, padded - span), f.block * LANES
+            low, high = panel_keys(starts + span, ends + span, lanes, start, reach, staged)
+            count, k, q = high - low, k_block + low * dim_row, q_panels + span * dim_row
+            if count <= 0:
+                continue
+            if not dots:
+                multiply((scores, LANES, apart), (k, dim_row), (q, LANES, LANES * dim_row), count, lanes, f.dim, 0)
+            for panel in range(span, span + lanes, LANES):
+                own, out = scores + (panel - span) * f.block, out_panels + panel * value_row
                 if FAST_BF16_DOTS and dots:
-                    pairs.multiply(scores, LANES, k, dim_row, q_panels + panel * dim_row, count, f.dim, f.scale)
-                else:
-                    multiply(scores, LANES, k, dim_row, q_panels + panel * dim_row, LANES, count, f.dim, 0)
-                hide(scores, LANES, count, starts + panel, ends + panel, start + low, reach)
-                _softmax(scores, count, tops + panel, totals + panel, out, LANES * f.value_dim, spare)
-                add_transposed(out, v_block + low * value_row, value_row, scores, LANES, f.value_dim, count)
+                    pairs.multiply(own, LANES, k, dim_row, q_panels + panel * dim_row, count, f.dim, f.scale)
+                hide(own, LANES, count, starts + panel, ends + panel, start + low, reach)
+                _softmax(own, count, tops + panel, totals + panel, out, LANES * f.value_dim, spare)
+            out, v = out_panels + span * value_row, v_block + low * value_row
+            add_transposed(out, value_row, v, (scores, LANES, apart), f.value_dim, lanes, count)
 
     for panel in range(0, rows, LANES):
         out, total = out_panels + panel * value_row, load(totals + panel, zeros(16))

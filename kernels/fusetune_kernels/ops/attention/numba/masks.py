@@ -107,9 +107,9 @@ def bound_rows(f: Any, starts: Any, ends: Any, sequence: int, first: int, rows: 
 
 
 @inline
-def panel_keys(starts: Any, ends: Any, start: int, reach: int, staged: int) -> tuple[int, int]:
-    """The range that a panel sees of the keys staged from `start`. It begins on a multiple of 4: see `paired`."""
-    return max(int(starts[0]) - start, 0) & -4, min(staged, int(ends[LANES - 1]) + reach - start)
+def panel_keys(starts: Any, ends: Any, lanes: int, start: int, reach: int, staged: int) -> tuple[int, int]:
+    """The range that these lanes see of the keys staged from `start`. It begins on a multiple of 4: see `paired`."""
+    return max(int(starts[0]) - start, 0) & -4, min(staged, int(ends[lanes - 1]) + reach - start)
 
 
 @outline

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fusetune_kernels.backends.numba.gemm import TALL_TILES, multiply_tile
+from fusetune_kernels.backends.numba.gemm import WIDE_TILES, multiply_tile
 from fusetune_kernels.backends.numba.pointers import item_bytes, pointer
 from fusetune_kernels.backends.numba.simd import (
     convert_row,
@@ -15,6 +15,7 @@ from fusetune_kernels.backends.numba.simd import (
 from fusetune_kernels.backends.numba.threads import inline, outline
 
 LANES = 16  # the queries in a panel, which is stored as (channels or keys, LANES)
+SPAN = 2 * LANES if WIDE_TILES else LANES  # the lanes that one product takes
 KINDS = {"fp32": 0, "bf16": 1, "fp16": 2}
 LOWEST = -3.4028234e38  # the running maximum starts here, not at -inf, so that hidden scores never give inf - inf
 SHAPE_FIELDS = (
@@ -96,36 +97,55 @@ def transpose(to: Any, to_row: int, of: Any, of_row: int, rows: int, columns: in
             transpose8(to + j * to_row + i, to_row, of + i * of_row + j, of_row)
 
 
+@inline
+def _wide_rows(rows: int, lanes: int) -> int:
+    """The rows that tiles of 8 by two panels take. They leave none, or enough for `paired`."""
+    return max((rows - 3 if rows % 8 else rows) & -8, 0) if lanes > LANES else 0
+
+
 @outline
-def multiply(c: Any, c_row: int, a: Any, a_row: int, b: Any, b_row: int, rows: int, depth: int, add: int) -> None:
-    """c (rows, LANES) is a (rows, depth) times b (depth, LANES), added to what it held if `add`. See `paired`."""
+def multiply(into: Any, lefts: Any, rights: Any, rows: int, lanes: int, depth: int, add: int) -> None:
+    """c (rows, lanes) is a (rows, depth) times b (depth, lanes), added to what it held if `add`. See `paired`.
+
+    Each comes as a pointer and the step between rows. For c and b, the step to the second panel of a SPAN follows.
+    """
+    (c, c_row, c_next), (a, a_row), (b, b_row, b_next) = into, lefts, rights
     for k in range(0, depth, _DEPTH):
-        i, part, adding = 0, min(_DEPTH, depth - k), (add | k) != 0
-        if TALL_TILES:
-            while rows - i > 10 or rows - i == 8:
-                multiply_tile(8, c + i * c_row, c_row, a + i * a_row + k, a_row, 1, b + k * b_row, b_row, part, adding)
-                i += 8
+        wide, part, adding, left, right = 0, min(_DEPTH, depth - k), (add | k) != 0, a + k, b + k * b_row
+        if WIDE_TILES:
+            wide, both = _wide_rows(rows, lanes), (right, right + b_next)
+            for i in range(0, wide, 8):
+                to = c + i * c_row
+                multiply_tile(8, (to, to + c_next), c_row, left + i * a_row, a_row, 1, both, b_row, part, adding)
+        for panel in range(lanes // LANES):
+            i, to, of = wide, c + panel * c_next, right + panel * b_next
+            while i < rows:
+                if rows - i > 8 or 4 < rows - i <= 6:
+                    multiply_tile(6, to + i * c_row, c_row, left + i * a_row, a_row, 1, of, b_row, part, adding)
+                    i += 6
+                else:
+                    multiply_tile(4, to + i * c_row, c_row, left + i * a_row, a_row, 1, of, b_row, part, adding)
+                    i += 4
+
+
+@outline
+def add_transposed(panels: Any, row: int, a: Any, rights: Any, rows: int, lanes: int, depth: int) -> None:
+    """Adds the transpose of a (depth, rows) times b (depth, lanes) to panels of `row` channels. See `multiply`.
+
+    `row` is also the step between the rows of a.
+    """
+    wide, (b, b_row, b_next) = 0, rights
+    if WIDE_TILES:
+        wide = _wide_rows(rows, lanes)
+        for i in range(0, wide, 8):
+            to = panels + i * LANES
+            multiply_tile(8, (to, to + row * LANES), 16, a + i, 1, row, (b, b + b_next), b_row, depth, True)
+    for panel in range(lanes // LANES):
+        i, to, of = wide, panels + panel * row * LANES, b + panel * b_next
         while i < rows:
             if rows - i > 8 or 4 < rows - i <= 6:
-                multiply_tile(6, c + i * c_row, c_row, a + i * a_row + k, a_row, 1, b + k * b_row, b_row, part, adding)
+                multiply_tile(6, to + i * LANES, 16, a + i, 1, row, of, b_row, depth, True)
                 i += 6
             else:
-                multiply_tile(4, c + i * c_row, c_row, a + i * a_row + k, a_row, 1, b + k * b_row, b_row, part, adding)
+                multiply_tile(4, to + i * LANES, 16, a + i, 1, row, of, b_row, depth, True)
                 i += 4
-
-
-@outline
-def add_transposed(panel: Any, a: Any, a_row: int, b: Any, b_row: int, rows: int, depth: int) -> None:
-    """Adds the transpose of a (depth, rows) times b (depth, LANES) to a panel. See `paired`."""
-    i = 0
-    if TALL_TILES:
-        while rows - i > 18 or rows - i == 16:
-            multiply_tile(16, panel + i * LANES, 16, a + i, 1, a_row, b, b_row, depth, True)
-            i += 16
-    while i < rows:
-        if rows - i > 8 or 4 < rows - i <= 6:
-            multiply_tile(6, panel + i * LANES, 16, a + i, 1, a_row, b, b_row, depth, True)
-            i += 6
-        else:
-            multiply_tile(4, panel + i * LANES, 16, a + i, 1, a_row, b, b_row, depth, True)
-            i += 4

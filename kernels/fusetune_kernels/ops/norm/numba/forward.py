@@ -73,6 +73,8 @@ def _write(out: Any, x: Any, w: Any, b: Any, later: Any, moments: Any, flags: An
             prefetch(later[0] + (i + at))
             if not centered:
                 prefetch(later[1] + (i + at))
+            if not streaming:
+                prefetch(later[2] + (i + at))
         scale = _parameter(w + i, like, x, in_place)
         if centered:
             y = fma((fetch(x + i, like, x) - mean) * rstd, scale, _parameter(b + i, like, x, in_place))
@@ -120,7 +122,8 @@ def task(dtype: str, out_dtype: str, centered: bool, in_place: bool) -> Task:
                     if f.stats:
                         stats[place] = mean
                         stats[place + f.rows if centered else place] = moments[1]
-                    later = x + f.ahead * x_step, r + f.ahead * r_step if f.added else x
+                    later_out = out + f.ahead * f.out_inner * count
+                    later = x + f.ahead * x_step, r + f.ahead * r_step if f.added else x, later_out
                     i = _write(out, source, w, b, later, moments, flags, 0, count, zeros(32))
                     if GROUP < 32:
                         i = _write(out, source, w, b, later, moments, flags, i, count, zeros(GROUP))

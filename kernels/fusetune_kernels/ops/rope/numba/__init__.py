@@ -32,7 +32,7 @@ from fusetune_kernels.backends.numba.threads import Frame, Task, inline, next_it
 from fusetune_kernels.backends.pages import allocator
 from fusetune_kernels.kernel import Launch
 from fusetune_kernels.ops.rope.arguments import Options, Sizes, output_strides, table_strides
-from fusetune_kernels.ops.rope.numba.halves import STEP, in_range, prepare_step, rotate_step
+from fusetune_kernels.ops.rope.numba.halves import STEP, WORDS, in_range, prepare_step, rotate_step
 from fusetune_kernels.ops.rope.numba.trig import cos_and_sin, library_functions
 
 _SCRATCH = 65536  # bytes for the rows C and S, and again for heads gathered from a strided input
@@ -106,12 +106,15 @@ def _rotate(
     """`rows` heads whose channels are adjacent in memory. After one that is out of range, none is tried quickly."""
     dim, span, streaming = f.dim, f.span, f.streaming != 0
     line, ahead = 64 // item_bytes(x), _AHEAD // item_bytes(x)
+    read_ahead, write_ahead = (f.x_head, f.out_head) if f.order == _HEADS else (ahead, ahead)
     for _ in range(rows):
         for i in range(0, dim, line):
-            prefetch(x + i + ahead)
+            prefetch(x + i + read_ahead)
+            if not streaming:
+                prefetch(out + i + write_ahead)
         done = 0
         if item_bytes(x) == 2 and quick:
-            seen = zeros(8)
+            seen = zeros(WORDS)
             while done < rot:
                 if span == 1:
                     seen = rotate_step(out + done, x + done, c + 2 * rot + done, None, rot, streaming, seen)

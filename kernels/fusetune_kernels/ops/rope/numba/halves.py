@@ -17,7 +17,8 @@ from fusetune_kernels.backends.numba import bf16, target
 from fusetune_kernels.backends.numba.pointers import F32, I16, I32, constant, emit, narrow, native, widen
 from fusetune_kernels.backends.numba.simd import Vector, call_llvm, load_bits, shuffle, store_bits
 
-STEP = 16  # channels
+STEP = target.REGISTER_BYTES // 2  # the channels in one register
+WORDS = STEP // 2
 _FLOATS, _WORDS, _HALVES = ir.VectorType(F32, STEP), ir.VectorType(I32, STEP), ir.VectorType(I16, STEP)
 _PARTED = [*range(0, STEP, 2), *range(1, STEP, 2)]  # bf16 widens to this order with no shuffle
 _RANGES = {"bf16": (64 << 7, 191 << 7), "fp16": (1 << 6, 30 << 10)}  # as bits: 2**-63 to 2**64, and 2**-18 to 2**15
@@ -55,7 +56,7 @@ def prepare_step(_: Any, to: Any, of: Any, rot: Any, order: Any) -> Any:
 def _widen(b: Any, raw: Any, dtype: str) -> Any:
     if dtype != "bf16":
         return widen(b, raw, dtype)
-    words = b.bitcast(raw, ir.VectorType(I32, STEP // 2))
+    words = b.bitcast(raw, ir.VectorType(I32, WORDS))
     even, odd = b.shl(words, constant(I32, 16, words)), b.and_(words, constant(I32, -0x10000, words))
     return b.bitcast(shuffle(b, even, odd, list(range(STEP))), _FLOATS)
 
@@ -72,11 +73,11 @@ def _product(b: Any, x: Any, factor: Any, dtype: str) -> Any:
 def _narrow(b: Any, total: Any, dtype: str) -> Any:
     if dtype != "bf16":
         return narrow(b, total, dtype)
-    if target.HAS_BF16:  # within the ranges, a sum is zero or normal
-        halves = bf16.convert(b, total)
-        return shuffle(b, halves, halves, [_PARTED.index(i) for i in range(STEP)])
+    if target.HAS_BF16 and STEP == 32:  # within the ranges, a sum is zero or normal
+        even, odd = (bf16.convert(b, shuffle(b, total, total, list(range(at, at + WORDS)))) for at in (0, WORDS))
+        return shuffle(b, even, odd, [_PARTED.index(i) for i in range(STEP)])
     words = b.bitcast(_fma(b, total, 65536.0, b.fneg(b.fmul(total, constant(F32, 65535.0, total)))), _WORDS)
-    even, odd = (shuffle(b, words, words, list(range(at, at + STEP // 2))) for at in (0, STEP // 2))
+    even, odd = (shuffle(b, words, words, list(range(at, at + WORDS))) for at in (0, WORDS))
     return b.bitcast(b.or_(b.lshr(even, constant(I32, 16, even)), odd), _HALVES)
 
 
@@ -84,7 +85,7 @@ def _narrow(b: Any, total: Any, dtype: str) -> Any:
 def rotate_step(_: Any, out: Any, x: Any, c: Any, span: Any, rot: Any, streaming: Any, seen: Any) -> Any:
     """Rotates a step of channels and their partners, which are `span` on, or are their neighbours if that is None.
 
-    `seen` starts as zeros(8), and is returned with these values noted in it for `in_range`.
+    `seen` starts as zeros(WORDS), and is returned with these values noted in it for `in_range`.
     """
     dtype, neighbours = x.element, span == types.none
 
@@ -92,7 +93,7 @@ def rotate_step(_: Any, out: Any, x: Any, c: Any, span: Any, rot: Any, streaming
         offsets = [s_from.type(0)] if neighbours else [s_from.type(0), apart]
         raws = [load_bits(b, b.gep(of, [offset]), x, STEP) for offset in offsets]
         owns, worst, product = [_widen(b, raw, dtype) for raw in raws], b.bitcast(worst, _HALVES), partial(_product, b)
-        swapped = [i ^ (STEP // 2 if dtype == "bf16" else 1) for i in range(STEP)]
+        swapped = [i ^ (WORDS if dtype == "bf16" else 1) for i in range(STEP)]
         partners = [shuffle(b, owns[0], owns[0], swapped)] if neighbours else owns[::-1]
         for offset, raw, own, partner in zip(offsets, raws, owns, partners, strict=True):
             cos, sin = (load_bits(b, b.gep(c_at, [at]), c, STEP) for at in (offset, b.add(offset, s_from)))
@@ -101,7 +102,7 @@ def rotate_step(_: Any, out: Any, x: Any, c: Any, span: Any, rot: Any, streaming
             worst = _larger(b, worst, b.sub(b.add(raw, raw), constant(I16, 2 * _RANGES[dtype][0], raw)))
         return b.bitcast(worst, seen.llvm)
 
-    signature = Vector(8)(out, x, c, types.none if neighbours else types.int64, types.int64, types.boolean, seen)
+    signature = Vector(WORDS)(out, x, c, types.none if neighbours else types.int64, types.int64, types.boolean, seen)
     return emit(signature, body if x.bytes == 2 else lambda b, *values: values[-1])
 
 
