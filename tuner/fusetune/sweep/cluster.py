@@ -16,8 +16,8 @@ from urllib.parse import urlsplit
 
 from fusetune.aot.worker import PrecompilingWorker
 from fusetune.measure import visible_devices
-from fusetune.sweep.local import opened
 from fusetune.measure.worker.messages import Compiled
+from fusetune.sweep.local import opened
 from fusetune.sweep.outcomes import Watcher
 from fusetune_core.errors import FusetuneError, InputError
 from fusetune_core.records import Round, Run, Study, Trial
