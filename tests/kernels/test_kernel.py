@@ -15,6 +15,7 @@ import fusetune_kernels as fk
 from fusetune_core.errors import FusetuneWarning, InputError
 from fusetune_core.table import Entry, Table
 from fusetune_core.types import Config
+from fusetune_kernels.registry import find_kernel
 from fusetune_kernels.runtime import tables
 from fusetune_kernels.runtime.devices import describe_device
 from support.conformance import EXAMPLE, USERS, described
@@ -183,3 +184,12 @@ def test_where_no_implementation_runs_the_reference_does():
 
 def test_a_copied_model_calls_the_same_kernel():
     assert copy.deepcopy({"kernel": swish})["kernel"] is swish
+
+
+@pytest.mark.parametrize("name", ["rope", "rms_norm", "glu"])
+def test_a_sweep_streams_only_large_outputs_and_a_stored_config_any(name):
+    kernel, device = find_kernel(name), CPU
+    small, large = (kernel.problem({"seq_len": length}) for length in (16, 16384))
+    tried = [{params["streaming"] for params in kernel.spaces(p, device)["numba"]} for p in (small, large)]
+    assert tried == [{False}, {False, True}]
+    assert kernel.accepts(small, device, Config.of("numba", kernel.default(small, device).params | {"streaming": True}))

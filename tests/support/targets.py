@@ -167,4 +167,6 @@ def sample_space(kernel, point, device, implementation, count, seed=0):
     """A seeded sample of an implementation's parameters."""
     described = find_kernel(kernel)
     space = list(described.spaces(described.problem(point), device)[implementation])
+    if {params.get("streaming") for params in space} == {False}:  # only a stored table streams so small an output
+        space += [params | {"streaming": True} for params in space]
     return random.Random(seed).sample(space, min(count, len(space)))

@@ -8,6 +8,8 @@ from math import prod
 
 import torch
 
+from fusetune_core.space import Space
+from fusetune_core.types import Params
 from fusetune_kernels._torch_compat import dispatch_modes, empty_strided_cpu
 
 HUGE_PAGE = 2 << 20
@@ -28,6 +30,22 @@ def huge_page_choices(size: int) -> tuple[bool, ...]:
     if _ADVICE is None or size < 2 * HUGE_PAGE:
         return (False,)
     return (True,) if size < FRESH else (False, True)
+
+
+def streaming_choices(size: int) -> tuple[bool, ...]:
+    """Whether to try writing an output of `size` bytes past the caches.
+
+    A smaller one than FRESH may still be cached when the job reads it. That depends on what else the machine is doing,
+    so streaming can win a sweep by 20% and then lose as much.
+    """
+    return (False,) if size < FRESH else (False, True)
+
+
+class StreamingSpace(Space):
+    """It holds a stored config that streams, even where a sweep would not try that."""
+
+    def __contains__(self, params: Params) -> bool:
+        return super().__contains__({**params, "streaming": False} if params.get("streaming") is True else params)
 
 
 def thread_choices(most: int) -> tuple[int, ...]:

@@ -3,7 +3,7 @@
 from fusetune_core.gpus import power_of_two, warp_size
 from fusetune_core.space import Space
 from fusetune_core.types import Device, Params, Problem
-from fusetune_kernels.backends.pages import huge_page_choices, thread_choices
+from fusetune_kernels.backends.pages import StreamingSpace, huge_page_choices, streaming_choices, thread_choices
 from fusetune_kernels.ops.glu.problems import layouts_of, size_of
 from fusetune_kernels.runtime.devices import DTYPES, FUSED_DTYPES
 
@@ -19,12 +19,12 @@ def numba_space(p: Problem, device: Device) -> Space | None:
     if p.dtype not in FUSED_DTYPES:
         return None
     elements = p["seq_len"] * p["intermediate_size"]
-    return Space(
+    return StreamingSpace(
         {
             "threads": thread_choices(device.units),
             "chunk": _CHUNKS,
             "prefetch": (False, True),
-            "streaming": (False, True),
+            "streaming": streaming_choices(size_of(p)),
             "huge_pages": huge_page_choices(size_of(p)),
             "copy": _copy_choices(p),
         },

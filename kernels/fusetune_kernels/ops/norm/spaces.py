@@ -6,7 +6,7 @@ from typing import Any
 from fusetune_core.gpus import power_of_two, shared_limit
 from fusetune_core.space import Space
 from fusetune_core.types import Device, Params, Problem
-from fusetune_kernels.backends.pages import huge_page_choices, thread_choices
+from fusetune_kernels.backends.pages import StreamingSpace, huge_page_choices, streaming_choices, thread_choices
 from fusetune_kernels.ops.norm.arguments import output_dtype
 from fusetune_kernels.ops.norm.problems import parameter_dtype, shape_of
 from fusetune_kernels.runtime.devices import DTYPES, FUSED_DTYPES
@@ -33,12 +33,12 @@ def numba_space(p: Problem, device: Device) -> Space | None:
     if not _fusable(p):
         return None
     rows = p["seq_len"] * p["batch"]
-    return Space(
+    return StreamingSpace(
         {
             "threads": tuple(n for n in thread_choices(device.units) if n == 1 or n <= rows),
             "parts": (1, 4, 16),  # for each thread
             "prefetch": (False, True) if rows > 1 else (False,),
-            "streaming": (False, True),
+            "streaming": streaming_choices(_size(p)),
             "huge_pages": huge_page_choices(_size(p)),
             "copy": _copy_choices(p),
         },

@@ -3,7 +3,7 @@
 from fusetune_core.gpus import power_of_two, warp_size
 from fusetune_core.space import Space
 from fusetune_core.types import Device, Params, Problem
-from fusetune_kernels.backends.pages import huge_page_choices, thread_choices
+from fusetune_kernels.backends.pages import StreamingSpace, huge_page_choices, streaming_choices, thread_choices
 from fusetune_kernels.ops.rope.problems import layout_of, rotary_size, size_of
 from fusetune_kernels.runtime.devices import DTYPES, FUSED_DTYPES
 
@@ -22,12 +22,12 @@ def numba_space(p: Problem, device: Device) -> Space | None:
     if not _fusable(p):
         return None
     by_heads = layout_of(p) in ("none", "0-1", "heads-first") and p["variant"] != "packed" and p["seq_len"] > 1
-    return Space(
+    return StreamingSpace(
         {
             "threads": thread_choices(device.units),
             "tile": tuple(tile for tile in (1, 4, 16, 64, 256) if tile < 4 * max(p["seq_len"], 1)),
             "order": ("seq", *["batch"] * (p["batch"] > 1), *["heads"] * by_heads),
-            "streaming": (False, True),
+            "streaming": streaming_choices(size_of(p)),
             "huge_pages": huge_page_choices(size_of(p)),
             "copy": _copy_choices(p),
         }
