@@ -8,13 +8,17 @@ from dataclasses import dataclass, field
 from typing import Annotated
 
 from fusetune_core.axes import Axis
-from fusetune_core.fields import Id, Limits, Rate, Record, Seconds, Timestamp
-from fusetune_core.types import Config, Device, Environment, Problem, Scalar
+from fusetune_core.fields import Id, Limits, Name, Rate, Record, Seconds, Timestamp
+from fusetune_core.types import Config, Device, Environment, Problem, Scalar, canonical
 
 STATUSES = ("ok", "wrong", "unrepeatable", "compile_error", "out_of_resources", "timeout", "crash")
 NOISY = "noisy"  # the note, holding the cause, on a trial that was timed while other work took its cores
 AUTOTUNE_SECONDS = "autotune_seconds"  # the note on the trial of the config that Triton picks: how long picking took
 WARM = "warm_us"  # the note on a round's trial: its time with a producer before it and a consumer after, in µs
+# Notes on a benchmark's trials.
+CODE = "code"  # a hash of the candidate's source, or nothing if it could not be read
+PEAK_BYTES = "peak_bytes"  # the most that one call had allocated, its outputs included
+UNCHECKED = "unchecked"  # why its results were not compared with the first candidate's
 
 
 def new_id() -> str:
@@ -100,4 +104,58 @@ class Round(Record):
     @property
     def noise(self) -> str:
         """Why this round's times cannot be trusted, or nothing for a quiet round."""
-        return next((str(trial.notes[NOISY]) for trial in self.trials if trial.notes.get(NOISY)), "")
+        return _noise(self.trials)
+
+
+@dataclass(frozen=True)
+class Commit(Record):
+    """The state of the user's code. Outside a git repository, `sha` is empty."""
+
+    sha: Annotated[str, Limits(pattern=r"^[0-9a-f]{0,64}$")] = ""
+    branch: str = ""
+    dirty: bool = False
+    time: Timestamp = 0.0
+
+
+@dataclass(frozen=True)
+class Comparison(Record):
+    """A benchmark's candidates at one point, interleaved as in a round. A trial's implementation names its candidate.
+
+    The first trial is the one that the others were checked against. `yardstick` holds the times of a fixed piece of
+    work that took its turns with them, which shows how fast the machine was.
+    """
+
+    run_id: Id
+    benchmark: Name
+    point: Annotated[Mapping[str, Scalar], Limits(max_length=100)]  # in the order of the axes, dtype among them
+    options: Annotated[Mapping[str, Scalar], Limits(max_length=100)]  # the pass and the cache's state
+    trials: Annotated[tuple[Trial, ...], Limits(min_length=1, max_length=256)]
+    commit: Commit = field(default_factory=Commit)
+    yardstick: Annotated[tuple[Seconds, ...], Limits(max_length=100_000)] = ()
+    bytes: int | None = None
+    flops: int | None = None
+    id: Id = field(default_factory=new_id)
+    created: Timestamp = field(default_factory=time.time)
+
+    def __post_init__(self) -> None:
+        if len({len(each) for each in (self.yardstick, *(trial.samples for trial in self.trials)) if each}) > 1:
+            raise ValueError("the ok trials of a comparison, and its yardstick, have equally many samples")
+        if len(self.candidates) != len(self.trials):
+            raise ValueError("a comparison holds each candidate once")
+
+    @property
+    def candidates(self) -> dict[str, Trial]:
+        return {trial.config.implementation: trial for trial in self.trials}
+
+    @property
+    def key(self) -> str:
+        """The same for each measurement of this point of this benchmark."""
+        return canonical([self.benchmark, dict(self.point), dict(self.options)])
+
+    @property
+    def noise(self) -> str:
+        return _noise(self.trials)
+
+
+def _noise(trials: Sequence[Trial]) -> str:
+    return next((str(trial.notes[NOISY]) for trial in trials if trial.notes.get(NOISY)), "")

@@ -65,6 +65,14 @@ def ratio_interval(a: Sequence[float], b: Sequence[float], confidence: float = 0
     return Interval(math.exp(value), math.exp(min(low, value)), math.exp(max(high, value)))
 
 
+def unpaired_ratio(a: Sequence[float], b: Sequence[float], confidence: float = 0.95) -> Interval:
+    """The median of a over that of b, for samples taken apart. The two medians' errors add in quadrature."""
+    x, y = median_interval(a, confidence), median_interval(b, confidence)
+    below = math.hypot(math.log(x.value / x.low), math.log(y.high / y.value))
+    above = math.hypot(math.log(x.high / x.value), math.log(y.value / y.low))
+    return Interval(value := x.value / y.value, value * math.exp(-below), value * math.exp(above))
+
+
 def _middle(ordered: Floats) -> float:
     return float(ordered[(len(ordered) - 1) // 2] + ordered[len(ordered) // 2]) / 2
 

@@ -8,6 +8,7 @@ TIGHT = 0.02  # the interval's width, as a share of the median
 LOSING = 1.1  # even the fastest sample is this much slower than the best config's time
 TRIAL_SECONDS, TRIAL_FEWEST, TRIAL_MOST = 0.06, 3, 50
 ROUND_SECONDS, ROUND_FEWEST, ROUND_USUAL, ROUND_MOST = 1.5, 7, 10, 60
+COMPARISON_SECONDS, COMPARISON_MOST = 1.0, 200
 WARM_SECONDS, WARM_FEWEST, WARM_MOST = 0.25, 9, 20
 WARM_CHALLENGERS, WARM_REACH = 5, 1.02  # how many get warm samples, of those that take at most this times the default
 TRIAL_RETAKES, ROUND_RETAKES = 0.02, 0.5  # seconds for taking disturbed samples again
@@ -28,6 +29,11 @@ def trial_done(samples: Sequence[float], best: float | None, spent: float, late:
 def round_done(count: int, spent: float, late: bool) -> bool:
     """A round decides, so its length never depends on who is ahead: stopping at a lucky moment would bias it."""
     return count >= (ROUND_FEWEST if late else ROUND_USUAL if spent >= ROUND_SECONDS else ROUND_MOST)
+
+
+def comparison_done(samples: Sequence[float], spent: float, late: bool) -> bool:
+    """A round that goes on while it is cheap: a benchmark's figures are compared with those of other days."""
+    return round_done(len(samples), spent, late) and (spent >= COMPARISON_SECONDS or len(samples) >= COMPARISON_MOST)
 
 
 def warm_done(count: int, spent: float, late: bool) -> bool:
