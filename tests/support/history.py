@@ -8,7 +8,7 @@ import uuid
 
 from fusetune.store import Batch, Findings, Progress
 from fusetune_core.axes import DTYPE, PASS, Axis
-from fusetune_core.records import Round, Run, Study, Trial
+from fusetune_core.records import CODE, NOISY, Commit, Comparison, Round, Run, Study, Trial
 from fusetune_core.types import Config, Device, Environment, Problem
 
 DEVICE = Device("cuda", "Made-up GPU", "sm_90", 132)
@@ -149,3 +149,24 @@ def _findings(run, study, count, samples, rng, clock):
     ranked = dict.fromkeys([DEFAULT, TORCH, *sorted(working, key=lambda each: true_time(study, each)), *CONFIGS])
     round_ = Round(run.id, tuple(map(trial, list(ranked)[:finalists])), None, _id(rng), next(clock))
     return Findings(study, search, [round_], run.started)
+
+
+def make_commit(number, **fields):
+    """Commits are an hour apart."""
+    sha = hashlib.sha256(f"commit {number}".encode()).hexdigest()[:40]
+    return Commit(**{"sha": sha, "branch": "main", "time": EPOCH + 3600 * number, **fields})
+
+
+def make_comparison(run, times, point=None, *, benchmark="softmax", commit=0, noise="", options=None, **fields):
+    """`times` gives each candidate its true seconds, or the status that it fails with. `commit` may be a number."""
+    commit = make_commit(commit) if isinstance(commit, int) else commit
+    point = {"n": 256, "dtype": "fp32"} if point is None else point
+    rng = random.Random(repr((commit, point)))
+    trials = tuple(
+        make_trial(run, Config.of(name), status=time, message=f"{name} is {time}")
+        if isinstance(time, str)
+        else make_trial(run, Config.of(name), time, rng=rng, notes={CODE: name} | ({NOISY: noise} if noise else {}))
+        for name, time in times.items()
+    )
+    options = options or {"pass": "forward", "cache": "warm"}
+    return Comparison(run.id, benchmark, point, options, trials, commit, **{"created": commit.time + 60, **fields})

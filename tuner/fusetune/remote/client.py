@@ -66,6 +66,11 @@ class Client:
         except (ValueError, KeyError, TypeError, RecursionError):
             moved = response.headers.get("location")
             detail = f"it redirects to {moved:.200}" if moved else "that is not a fusetune server's answer"
+        if batch.comparisons and "comparisons: Extra inputs" in detail:
+            raise InputError(
+                f"{self.url} runs a fusetune that is too old to take benchmarks. "
+                "They stay in the local database: upgrade the server, then push again"
+            )
         kind = Unreachable if status >= 500 or status in (408, 429) else TooLarge if status == 413 else InputError
         raise kind(f"{self.url} answered HTTP {status}: {detail}")
 

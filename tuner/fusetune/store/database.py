@@ -60,15 +60,18 @@ class Database:
             raise InputError(str(error)) from None
         if version is None and not create:
             raise InputError(f"{self.name} holds no results yet. `tune run` adds some")
-        if version != versions.VERSIONS[-1]:
-            if not self._writable:
-                raise InputError(f"{self.name} has an older schema. Any command that writes to it upgrades it")
+        self._current = self._writable or version == versions.VERSIONS[-1]
+        if self._writable and version != versions.VERSIONS[-1]:
             with self.write() as connection:
                 versions.stored_version(connection, self.name)
                 versions.upgrade(connection)
         elif self._writable and self._engine.name == "postgresql":
             with self.write() as connection:  # a standby or a reader's role is found now, not after the first trial
                 connection.exec_driver_sql("UPDATE clock SET seq = seq WHERE false")
+
+    def has_benchmarks(self, connection: Connection) -> bool:
+        """Whether the table of comparisons exists. A writer may add it while a reader has the database open."""
+        return self._current or versions.stored_version(connection, self.name) != "0001"
 
     def close(self) -> None:
         self._engine.dispose()

@@ -7,12 +7,12 @@ from typing import Any
 from sqlalchemy import Connection, Table, bindparam, insert, select, update
 
 from fusetune.stats.verdict import REJECTED
-from fusetune.store import codec, queries, schema
+from fusetune.store import codec, comparisons, queries, schema
 from fusetune.store.database import rows_in
 from fusetune.store.decisions import redecide
 from fusetune.store.types import Added, Batch, Findings, Progress, study_id
 from fusetune_core.errors import InputError
-from fusetune_core.records import Trial
+from fusetune_core.records import Comparison, Trial
 from fusetune_core.types import canonical
 
 Values = dict[str, Any]
@@ -44,20 +44,22 @@ class _Ingest:
     def __init__(self, connection: Connection, batch: Batch) -> None:
         rounds = [round_ for each in batch.findings for round_ in each.rounds]
         trials = [trial for holder in (*batch.findings, *rounds) for trial in holder.trials]  # type: ignore[attr-defined]
-        run_ids = {*(run.id for run in batch.runs), *batch.progress}
+        run_ids = {*(run.id for run in batch.runs), *batch.progress, *(each.run_id for each in batch.comparisons)}
         run_ids |= {trial.run_id for trial in trials} | {round_.run_id for round_ in rounds}
         most = len(batch.runs) + len(batch.progress) + len(batch.findings) + len(trials) + len(batch.builds) + 1
-        taken = queries.take_numbers(connection, most)
+        taken = queries.take_numbers(connection, most + len(batch.comparisons))
         self.numbers, self.revision = iter(taken), taken[-1]
         self.runs = _Rows(connection, schema.runs, run_ids, _RUN_SUMMARY)
         self.studies = _Rows(connection, schema.studies, {study_id(f.study) for f in batch.findings}, _STUDY_SUMMARY)
         self.known_trials = _stored(connection, schema.trials, {trial.id for trial in trials})
         self.known_rounds = _stored(connection, schema.rounds, {round_.id for round_ in rounds})
+        self.known_comparisons = _stored(connection, schema.comparisons, {each.id for each in batch.comparisons})
         self.rules = queries.active_rules(connection, {each.study.problem.kernel for each in batch.findings})
         self.pinned = {(rule.problem, rule.device) for rule in self.rules if rule.kind == "pin"}
         self.documents: dict[str, str] = {}
         self.trials: list[Values] = []
         self.rounds: list[Values] = []
+        self.comparisons: list[Values] = []
         self.undecided: set[str] = set()
 
     def run(self, id_: str) -> Values:
@@ -112,23 +114,34 @@ class _Ingest:
         self.trials.append({**codec.trial_values(trial, study, round_id), "seq": next(self.numbers)})
         return True
 
+    def add_comparison(self, comparison: Comparison) -> None:
+        if comparison.id not in self.known_comparisons:
+            self.known_comparisons.add(comparison.id)
+            run = self.run(comparison.run_id)
+            run.update(trials=run["trials"] + len(comparison.trials), active=max(run["active"], comparison.created))
+            self.comparisons.append({**comparisons.values_of(comparison, run["device"]), "seq": next(self.numbers)})
+
 
 def ingest(connection: Connection, batch: Batch) -> Added:
     work = _Ingest(connection, batch)
     work.add_runs(batch)
     for findings in batch.findings:
         work.add_findings(findings)
+    for comparison in batch.comparisons:
+        work.add_comparison(comparison)
     missing = work.documents.keys() - _stored(connection, schema.documents, set(work.documents))
     _insert(connection, schema.documents, [{"id": id_, "body": work.documents[id_]} for id_ in sorted(missing)])
     runs, studies = work.runs.write(), work.studies.write()
     _insert(connection, schema.rounds, work.rounds)
     _insert(connection, schema.trials, work.trials)
+    _insert(connection, schema.comparisons, work.comparisons)
     redecide(connection, work.undecided, work.rules, work.revision)
     builds = {row["id"]: row for row in map(codec.build_values, batch.builds)}
     known = _stored(connection, schema.builds, set(builds))
     built = [{**row, "seq": next(work.numbers)} for id_, row in builds.items() if id_ not in known]
     _insert(connection, schema.builds, built)
-    return Added(runs, studies, len(work.trials), len(work.rounds), batch.trial_count - len(work.trials), len(built))
+    trials = len(work.trials) + sum(row["trials"] for row in work.comparisons)
+    return Added(runs, studies, trials, len(work.rounds), batch.trial_count - trials, len(built))
 
 
 def _stored(connection: Connection, table: Table, ids: set[str]) -> set[str]:

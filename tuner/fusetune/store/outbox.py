@@ -1,4 +1,8 @@
-"""Reading a database out as batches, and remembering how far each server has been sent."""
+"""Reading a database out as batches, and remembering how far each server has been sent.
+
+Comparisons go last, in batches of their own and with a mark of their own, so a server that is too old to take them
+still gets everything else.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -8,8 +12,9 @@ from typing import Any, NamedTuple
 from sqlalchemy import Connection, delete, func, insert, select
 
 from fusetune.store import codec, queries
+from fusetune.store.comparisons import comparison_of
 from fusetune.store.database import Database, rows_in
-from fusetune.store.schema import builds, deliveries, rounds, runs, studies, trials
+from fusetune.store.schema import builds, comparisons, deliveries, rounds, runs, studies, trials
 from fusetune.store.types import Batch, Findings, digest
 from fusetune_core.records import Round, Trial
 
@@ -17,11 +22,18 @@ _MAX_WEIGHT = 2**20  # bytes of stored samples and text in one batch, which is s
 _MAX_HEADS = 200  # runs, studies and builds that are sent for their own sake
 
 
+class Cursor(NamedTuple):
+    """The `seq` that has been reached among comparisons, and among all other records."""
+
+    others: int = 0
+    comparisons: int = 0
+
+
 class OutgoingBatch(NamedTuple):
     """A batch that stands alone, and the place in the database that it reaches."""
 
     batch: Batch
-    cursor: int
+    cursor: Cursor
 
 
 class Outbox:
@@ -33,35 +45,69 @@ class Outbox:
     def unsent(self, destination: str, limit: int = 1000) -> OutgoingBatch | None:
         """The next `limit` or so trials that `destination` lacks, with news of runs; None if it has everything."""
         with self._database.read() as connection:
-            return _after(connection, _cursor(connection, destination), limit)
+            return self._next(connection, _cursor(connection, destination), limit)
 
     def unsent_trials(self, destination: str) -> int:
         with self._database.read() as connection:
-            return connection.scalar(select(func.count()).where(trials.c.seq > _cursor(connection, destination))) or 0
+            cursor, c = _cursor(connection, destination), comparisons.c
+            counts = [select(func.count()).where(trials.c.seq > cursor.others)]
+            if self._database.has_benchmarks(connection):
+                counts.append(select(func.sum(c.trials)).where(c.seq > cursor.comparisons))
+            return sum(int(connection.scalar(query) or 0) for query in counts)
 
-    def mark_sent(self, destination: str, cursor: int) -> None:
-        """Call it once the server has stored a outgoing. A cursor of 0 makes everything unsent again."""
+    def mark_sent(self, destination: str, cursor: Cursor | int) -> None:
+        """Call it once the server has stored a batch. A cursor of 0 makes everything unsent again."""
         with self._database.write() as connection:
-            connection.execute(delete(deliveries).where(deliveries.c.destination == digest(destination)))
-            connection.execute(insert(deliveries).values(destination=digest(destination), seq=cursor))
+            reached = Cursor(cursor, cursor) if isinstance(cursor, int) else cursor
+            for mark, seq in zip(_marks(destination), reached, strict=True):
+                connection.execute(delete(deliveries).where(deliveries.c.destination == mark))
+                connection.execute(insert(deliveries).values(destination=mark, seq=seq))
 
     def batches(self, limit: int = 2000) -> Iterator[Batch]:
-        """Every run, study, trial, round and build."""
-        cursor = 0
+        """Every run, study, trial, round, build and comparison."""
+        cursor = Cursor()
         while True:
             with self._database.read() as connection:
-                outgoing = _after(connection, cursor, limit)
+                outgoing = self._next(connection, cursor, limit)
             if outgoing is None:
                 return
             batch, cursor = outgoing
             yield batch
 
+    def _next(self, connection: Connection, cursor: Cursor, limit: int) -> OutgoingBatch | None:
+        if found := _after(connection, cursor.others, limit):
+            return OutgoingBatch(found[0], cursor._replace(others=found[1]))
+        if self._database.has_benchmarks(connection) and (found := _compared(connection, cursor.comparisons, limit)):
+            return OutgoingBatch(found[0], cursor._replace(comparisons=found[1]))
+        return None
 
-def _cursor(connection: Connection, destination: str) -> int:
-    return connection.scalar(select(deliveries.c.seq).where(deliveries.c.destination == digest(destination))) or 0
+
+def _marks(destination: str) -> tuple[str, str]:
+    return digest(destination), f"{digest(destination)} comparisons"
 
 
-def _after(connection: Connection, cursor: int, limit: int) -> OutgoingBatch | None:
+def _cursor(connection: Connection, destination: str) -> Cursor:
+    c = deliveries.c
+    return Cursor(*(connection.scalar(select(c.seq).where(c.destination == mark)) or 0 for mark in _marks(destination)))
+
+
+def _compared(connection: Connection, cursor: int, limit: int) -> tuple[Batch, int] | None:
+    """A comparison travels whole, so the first one goes whatever it weighs."""
+    c, end, count, weight = comparisons.c, cursor, 0, 0
+    sizes = select(c.seq, c.trials, func.length(c.body) + func.length(c.samples))
+    for seq, held, size in connection.execute(sizes.where(c.seq > cursor).order_by(c.seq).limit(_MAX_HEADS)).all():
+        count, weight = count + held, weight + size
+        if end > cursor and (count > limit or weight > _MAX_WEIGHT):
+            break
+        end = seq
+    if end == cursor:
+        return None
+    rows = connection.execute(select(comparisons).where(c.seq > cursor, c.seq <= end).order_by(c.seq)).all()
+    batch = _batch(connection, [], {row.run_id for row in rows}, set())
+    return replace(batch, comparisons=[comparison_of(row) for row in rows]), end
+
+
+def _after(connection: Connection, cursor: int, limit: int) -> tuple[Batch, int] | None:
     def following(table: Any, count: int) -> list[Any]:
         return list(connection.execute(select(table).where(table.c.seq > cursor).order_by(table.c.seq).limit(count)))
 
@@ -85,7 +131,7 @@ def _after(connection: Connection, cursor: int, limit: int) -> OutgoingBatch | N
     run_ids = {row.id for row in run_rows if row.seq <= end}
     study_ids = {row.id for row in study_rows if row.seq <= end} | {row.study_id for row in trial_rows}
     built = [codec.build_of(row.body) for row in build_rows if row.seq <= end]
-    return OutgoingBatch(replace(_batch(connection, trial_rows, run_ids, study_ids), builds=built), end)
+    return replace(_batch(connection, trial_rows, run_ids, study_ids), builds=built), end
 
 
 def _batch(connection: Connection, trial_rows: list[Any], run_ids: set[str], study_ids: set[str]) -> Batch:

@@ -126,6 +126,28 @@ trials = Table(
     Index("ix_trials_study_id", "study_id", "round_id"),
 )
 
+# One point of a benchmark with its trials. The columns before `body` repeat the parts of it that queries need.
+comparisons = Table(
+    "comparisons",
+    metadata,
+    Column("seq", _ROW_NUMBER, primary_key=True, autoincrement=False),
+    _required("run_id", _Text, ForeignKey("runs.id")),
+    _required("id", _Text),
+    _required("series_id", _Text),  # the hash of the benchmark's name, the device and the options
+    _required("point_id", _Text),
+    _required("sha", _Text, index=True),
+    _required("dirty", Boolean),
+    _required("noisy", Boolean),
+    _required("committed", Double),
+    _required("created", Double),
+    _required("trials", BigInteger),
+    _required("body", _Text),  # the record's JSON, with a count in place of each list of samples
+    _required("samples", LargeBinary),  # little-endian doubles: the yardstick's, then each trial's
+    Index("ix_comparisons_id", "id", unique=True),
+    # It answers the lists of series, commits and points without reading the rows, which are wide.
+    Index("ix_comparisons_series_id", "series_id", "sha", "dirty", "point_id", "noisy", "committed", "created"),
+)
+
 builds = Table(
     "builds",
     metadata,

@@ -13,6 +13,7 @@ from sqlalchemy import func, select
 
 from fusetune.stats.verdict import REJECTED, Decision
 from fusetune.store import codec, queries, schema
+from fusetune.store.benchmarks import Benchmarks
 from fusetune.store.catalog import Catalog
 from fusetune.store.database import Database, chunks, rows_in
 from fusetune.store.errors import NotFound
@@ -62,6 +63,7 @@ class Store:
         self._database, self.name = database, database.name
         self.rules, self.releases = Rules(database), Releases(database)
         self.tokens, self.outbox = Tokens(database), Outbox(database)
+        self.benchmarks = Benchmarks(database)
         self._catalog, self._refreshing = Catalog(), threading.Lock()
         self._histories: dict[str, History] = {}
         self._quiet_runs: set[str] = set()

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Generic, NamedTuple, Self, TypeVar
 from fusetune.stats.verdict import Decision
 from fusetune_core.errors import InputError
 from fusetune_core.fields import Limits, Name, Record, Timestamp
-from fusetune_core.records import Round, Run, Study, Trial
+from fusetune_core.records import Comparison, Round, Run, Study, Trial
 from fusetune_core.table import Ban
 from fusetune_core.types import Config, Device, Environment, Problem
 
@@ -112,10 +112,12 @@ class Batch:
     findings: Sequence[Findings] = ()
     progress: Mapping[str, Progress] = field(default_factory=dict)  # by run id
     builds: Sequence[Build] = ()
+    comparisons: Sequence[Comparison] = ()
 
     @property
     def trial_count(self) -> int:
-        return sum(len(each.trials) + sum(len(round_.trials) for round_ in each.rounds) for each in self.findings)
+        tuned = sum(len(each.trials) + sum(len(round_.trials) for round_ in each.rounds) for each in self.findings)
+        return tuned + sum(len(each.trials) for each in self.comparisons)
 
 
 class Added(NamedTuple):

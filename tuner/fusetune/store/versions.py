@@ -7,7 +7,7 @@ from sqlalchemy import Connection, inspect
 
 from fusetune_core.errors import InputError
 
-VERSIONS = ("0001",)  # every schema ever released, oldest first
+VERSIONS = ("0001", "0002")  # every schema ever released, oldest first. A reader takes any as it is
 VERSION_TABLE = "fusetune_version"
 
 _alembic = threading.Lock()  # Alembic keeps its context in a global

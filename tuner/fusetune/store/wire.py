@@ -13,7 +13,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 from fusetune.store.types import Batch, Build, Findings, Progress
 from fusetune_core.errors import InputError
 from fusetune_core.fields import MAX_TEXT, Name, Timestamp
-from fusetune_core.records import Round, Run, Study, Trial
+from fusetune_core.records import Comparison, Round, Run, Study, Trial
 from fusetune_core.types import Config, Problem, Scalar
 
 FORMAT = 1
@@ -86,20 +86,22 @@ class ProblemModel(_Model):
 _Run: Any = _model(Run, progress=Progress)
 _Study: Any = _model(Study, seen=Timestamp, trials=Sequence[Trial], rounds=Sequence[Round])
 _Build: Any = _validated(Build)
+_Comparison: Any = _validated(Comparison)
 
 
 class BatchModel(_Model):
-    """Runs, and studies with some of their trials and rounds. Storing it twice stores it once."""
+    """Runs, studies with some of their trials and rounds, and comparisons. Storing it twice stores it once."""
 
     format: Literal[1]
     runs: Annotated[list[_Run], Field(fail_fast=True)]
     studies: Annotated[list[_Study], Field(fail_fast=True)]
     builds: Annotated[list[_Build], Field(fail_fast=True)] = []
+    comparisons: Annotated[list[_Comparison], Field(fail_fast=True)] = []
 
     def build(self) -> Batch:
         findings = [Findings(_own(Study, each), each.trials, each.rounds, each.seen) for each in self.studies]
         progress = {run.id: run.progress for run in self.runs}
-        return Batch([_own(Run, run) for run in self.runs], findings, progress, self.builds)
+        return Batch([_own(Run, run) for run in self.runs], findings, progress, self.builds, self.comparisons)
 
 
 def _own(record: Any, model: BaseModel) -> Any:
@@ -127,6 +129,8 @@ def dump_batch(batch: Batch) -> bytes:
     runs = [{**run.to_json(), "progress": batch.progress.get(run.id, Progress())._asdict()} for run in batch.runs]
     studies, builds = [_findings_json(each) for each in batch.findings], [each.to_json() for each in batch.builds]
     data = {"format": FORMAT, "runs": runs, "studies": studies, "builds": builds}
+    if batch.comparisons:  # a server from before benchmarks refuses the key, even with an empty list
+        data["comparisons"] = [each.to_json() for each in batch.comparisons]
     return json.dumps(data, separators=(",", ":"), allow_nan=False, ensure_ascii=False).encode(errors="replace")
 
 
