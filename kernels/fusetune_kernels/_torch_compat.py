@@ -1,6 +1,7 @@
 """Every private name of torch that we use. Where a version of torch lacks one, a slower public way takes its place."""
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterator
 from functools import cache, partial, reduce
 from typing import Any
@@ -192,3 +193,36 @@ def has_hooks(module: torch.nn.Module) -> bool:
 def edits(t: Tensor) -> int | None:
     """How often `t` has been written in place, or None if nothing counts that."""
     return None if t.is_inference() else getattr(t, "_version", None)
+
+
+def keep_compiled_graphs() -> None:
+    """Lets a compiled backward pass run more than once, which it cannot if it reuses its saved tensors' memory."""
+    from torch._functorch import config
+
+    config.donated_buffer = False
+
+
+def profiled_allocations(call: Callable[[], Any]) -> list[int]:
+    """The bytes of each CPU allocation that `call` makes, in order. A release is negative."""
+    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+        call()
+    events = (each for each in profile.kineto_results.events() if each.name() == "[memory]")  # type: ignore[union-attr]
+    return [each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())]
+
+
+def uncompiled(value: Any) -> tuple[Callable[..., Any], dict[str, Any]] | None:
+    """What `torch.compile` was given to make `value`: the function, and the options. None if that is not known."""
+    if not (inspect.isfunction(value) and "get_compiler_config" in vars(value)):
+        return None
+    try:
+        from torch._dynamo.eval_frame import innermost_backend
+
+        context = inspect.getclosurevars(value).nonlocals["self"]
+        backend, options = innermost_backend(context.callback), {"dynamic": context._dynamic}
+        if isinstance(backend, torch._TorchCompileInductorWrapper):
+            options["options"] = backend.config
+        else:
+            options |= {"backend": backend.compiler_fn, **backend.kwargs}  # type: ignore[attr-defined]
+        return vars(value)["_torchdynamo_orig_callable"], options | {"fullgraph": bool(context.fullgraph)}
+    except (ImportError, AttributeError, KeyError):
+        return None

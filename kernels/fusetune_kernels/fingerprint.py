@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
@@ -107,7 +108,8 @@ class _Used:
         code = getattr(inspect.unwrap(function), "__code__", None)
         if code and Path(code.co_filename).is_file() and (module := _module(Path(code.co_filename))):
             for node in _functions(module):
-                if code.co_firstlineno in (each.lineno for each in (node, *getattr(node, "decorator_list", ()))):
+                lines = (each.lineno for each in (node, *getattr(node, "decorator_list", ())))
+                if code.co_firstlineno in lines and (not isinstance(node, ast.Lambda) or _holds(node, code)):
                     self.add(module, node)
 
     def _add_name(self, module: _Module, dotted: str) -> None:
@@ -131,6 +133,13 @@ class _Used:
 def _functions(module: _Module) -> Iterator[ast.FunctionDef | ast.Lambda]:
     nodes = (node for statement in module.body for node in ast.walk(statement))
     return (node for node in nodes if isinstance(node, ast.FunctionDef | ast.Lambda))
+
+
+def _holds(node: ast.Lambda, code: CodeType) -> bool:
+    """Tells apart the lambdas of one line."""
+    starts = {(line, column) for line, _, column, end in code.co_positions() if line and column and end}
+    body = (node.lineno, node.col_offset), (node.end_lineno, node.end_col_offset)
+    return all(body[0] <= start <= body[1] for start in starts)  # type: ignore[operator]
 
 
 def _is_docstring(node: object) -> bool:

@@ -8,7 +8,7 @@ __version__ = "0.1.0"
 
 
 def __getattr__(name: str) -> object:
-    """`verify` needs torch, which the server and most commands must not load."""
-    if name == "verify":
-        return importlib.import_module("fusetune.verification").verify
+    """These load torch or NumPy, which the server and most commands do without."""
+    if module := {"verify": "verification", "bench": "microbench.api"}.get(name):
+        return getattr(importlib.import_module(f"fusetune.{module}"), name)
     raise AttributeError(f"module 'fusetune' has no attribute {name!r}")

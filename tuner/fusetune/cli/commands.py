@@ -11,6 +11,7 @@ from fusetune.cli.streams import as_text
 TASKS = {
     "Measure": {
         "run": "Find the fastest correct config for each problem of a sweep.",
+        "bench": "Compare functions across sizes, and with an earlier commit.",
         "kernels": "List the kernels, with their axes and presets.",
         "compile": "Compile a sweep's Triton configs for a GPU, without one.",
         "doctor": "Say what this machine can do, and how to fix what it cannot.",

@@ -27,7 +27,7 @@ def trials_csv(store: Store, rows: Sequence[StudyRow]) -> Iterator[str]:
     """
     axes = list(dict.fromkeys(name for row in rows for name in row.point))
     fixed = ("kernel", "device", "environment", "stale", *_TRIAL_COLUMNS, *_ID_COLUMNS, "noisy")
-    yield _line([*fixed[:4], *(f"axis_{name}" if name in fixed else name for name in axes), *fixed[4:]])
+    yield csv_line([*fixed[:4], *(f"axis_{name}" if name in fixed else name for name in axes), *fixed[4:]])
     by_id = {row.id: row for row in rows}
     for trial, study_id, round_id, median, noise in store.trial_rows(list(by_id)):
         row = by_id[study_id]
@@ -37,7 +37,7 @@ def trials_csv(store: Store, rows: Sequence[StudyRow]) -> Iterator[str]:
         result = str(trial.config), trial.status, *times, trial.repeatable, trial.workspace_bytes, trial.message
         when = datetime.fromtimestamp(trial.created, UTC).isoformat(timespec="milliseconds")
         ids = trial.id, round_id, trial.run_id, study_id
-        yield _line([*place, *map(row.value, axes), *result, when, *ids, noise])
+        yield csv_line([*place, *map(row.value, axes), *result, when, *ids, noise])
 
 
 def replay_csv(store: Store, row: StudyRow) -> Iterator[str]:
@@ -52,13 +52,13 @@ def replay_csv(store: Store, row: StudyRow) -> Iterator[str]:
     if clash := {"implementation", "status", "time_ms"}.intersection(names):
         raise InputError(f"a parameter is named {clash.pop()}, which is a column that `tune replay` keeps for itself")
     several = len({config.implementation for config in times}) > 1 or not names
-    yield _line(["implementation"] * several + [*names, "status", "time_ms"])
+    yield csv_line(["implementation"] * several + [*names, "status", "time_ms"])
     for config, time in times.items():
         result = ("failed", None) if time is None else ("ok", float(f"{time * 1e3:.6g}"))
-        yield _line([config.implementation] * several + [*map(config.params.get, names), *result])
+        yield csv_line([config.implementation] * several + [*map(config.params.get, names), *result])
 
 
-def _line(values: Iterable[Any]) -> str:
+def csv_line(values: Iterable[Any]) -> str:
     out = io.StringIO()
     csv.writer(out, lineterminator="\n").writerow(map(_cell, values))
     return out.getvalue()

@@ -57,7 +57,7 @@ def _pieces(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
         yield from _pieces(*piece)
 
 
-def _distance(actual: Tensor, exact: Tensor) -> tuple[float, float, int]:
+def distance(actual: Tensor, exact: Tensor) -> tuple[float, float, int]:
     """The largest and the root-mean-square error, and how many values differ in being NaN or infinite."""
     largest, squares, unbounded = 0.0, 0.0, 0
     for ours, true in _pieces(actual, exact):
@@ -80,7 +80,7 @@ class _Bound:
     typical: float  # root mean square: the largest error alone would hide a fault among small values
 
     def objection(self, actual: Tensor) -> str | None:
-        largest, typical, unbounded = _distance(actual, self.exact)
+        largest, typical, unbounded = distance(actual, self.exact)
         if unbounded:
             return (
                 f"{unbounded:,} of {actual.numel():,} values are NaN or infinite unlike the reference's, or the "
@@ -129,15 +129,15 @@ class Expected:
                     tensor.detach().mul_(torch.randn_like(tensor).mul_(jitter).add_(1))
             again = self._reference(moved)
             for at in few:
-                spreads[at] = max(spreads[at], _distance(again[at], exact[at])[0] / jitter)  # type: ignore[arg-type]
+                spreads[at] = max(spreads[at], distance(again[at], exact[at])[0] / jitter)  # type: ignore[arg-type]
         return spreads
 
     def _bound(self, own: Tensor | None, exact: Tensor, spread: float, args: Args) -> _Bound | Tensor | None:
         if own is None or not (own.is_floating_point() or own.is_complex()) or own.numel() == 0:
             return own
         exact = exact.to(torch.float32 if own.itemsize < 4 else torch.promote_types(own.dtype, torch.float64))
-        own_largest, own_typical, _ = _distance(own, exact)
-        largest, typical, _ = _distance(own.new_zeros(()).expand(own.shape), exact)
+        own_largest, own_typical, _ = distance(own, exact)
+        largest, typical, _ = distance(own.new_zeros(()).expand(own.shape), exact)
         if largest < 1e-12:  # zero but for rounding, which is as large as the terms: those of a standard normal
             largest = typical = 1.0
         # Adding n terms one after another errs by about sqrt(n) ulps of the accumulator; PyTorch's tree, by about one.

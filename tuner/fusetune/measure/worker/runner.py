@@ -140,6 +140,9 @@ class Runner:
         for each in workload.kernel.implementations:
             if any(config.implementation == each.name for config in request.configs):
                 self._hardware.require(each.compiler)
+        return self._time(workload, request, done, spare)
+
+    def _time(self, workload: Workload, request: MeasureRequest, done: _Done, spare: float) -> list[Trial]:
         candidates = [_Candidate(number, config) for number, config in enumerate(request.configs)]
         with Monitor(host_threads(self._hardware)) as monitor:
             self._prepare(candidates, workload, request)
@@ -171,8 +174,11 @@ class Runner:
         for candidate in candidates:
             if candidate.checked is not None:
                 with self._blaming(candidate, workload):
-                    graph = candidate.config.implementation not in request.no_graph
+                    graph = self._wants_graph(candidate, workload, request)
                     candidate.timer = self._hardware.timer(workload, candidate.checked, graph)
+
+    def _wants_graph(self, candidate: _Candidate, workload: Workload, request: MeasureRequest) -> bool:
+        return candidate.config.implementation not in request.no_graph
 
     def _sample(
         self, candidates: list[_Candidate], workload: Workload, retakes: Retakes, done: _Done, deadline: float | None
@@ -211,8 +217,7 @@ class Runner:
             with self._blaming(each, workload):
                 assert each.checked is not None
                 chain = warm.between_producer_and_consumer(workload, each.checked)
-                graph = each.config.implementation not in request.no_graph
-                timers[each.number] = self._hardware.timer(workload, chain, graph)
+                timers[each.number] = self._hardware.timer(workload, chain, self._wants_graph(each, workload, request))
         samples: dict[int, list[float]] = {number: [] for number in timers}
         started, done = time.monotonic(), not timers
         while not done and default.failure is None:

@@ -1,0 +1,1 @@
+"""Microbenchmarks: `fusetune.bench` and `tune bench`."""
