@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from fusetune.cli import main
-from fusetune.search import recording
+from fusetune.search import recorded_csv, recording
 from fusetune.search.recording import read_recording
 from fusetune_core.types import Config
 
@@ -128,7 +128,7 @@ def test_a_bad_file_gets_one_message(tune, save, content, message):
 
 def test_limits(tune, save, monkeypatch):
     assert "limit of 64 MiB" in tune(save(gzip.compress(b"\n" * (recording.MAX_BYTES + 1), 1)))[2]
-    monkeypatch.setattr(recording, "MAX_ROWS", 3)
+    monkeypatch.setattr(recorded_csv, "MAX_ROWS", 3)
     assert "limit of 3 rows" in tune(save(CLEAN))[2]
 
 

@@ -23,6 +23,7 @@ class Format(StrEnum):
     table = "table"
     csv = "csv"
     replay = "replay"
+    t4 = "t4"
 
 
 def register(app: typer.Typer) -> None:
@@ -39,7 +40,7 @@ def register(app: typer.Typer) -> None:
                 "--format",
                 case_sensitive=False,
                 help="The table for jobs; all trials as CSV (the default for a .csv file); or one problem's, for "
-                "`tune replay`.",
+                "`tune replay`: as CSV (replay), or in the T4 format that other tuners read (t4).",
             ),
         ] = None,
         release: Annotated[
@@ -50,7 +51,7 @@ def register(app: typer.Typer) -> None:
         environment: EnvironmentName = "",
         db: Db = DEFAULT_DB,
     ) -> None:
-        """Write the table of winners that jobs load, or the trials as CSV."""
+        """Write the table of winners that jobs load, or the trials as CSV or T4."""
         form = form or (Format.csv if output.lower().removesuffix(".gz").endswith(".csv") else Format.table)
         path = None if output == "-" else check_output(output, db)
 
@@ -72,7 +73,7 @@ def register(app: typer.Typer) -> None:
         else:
             packed = form != Format.table and output.lower().endswith(".gz")
             write_atomically(path, gzip.compress(content, mtime=0) if packed else content)
-            warn_of_suffix(output, "JSON" if form == Format.table else "CSV", gzipped=packed)
+            warn_of_suffix(output, "JSON" if form in (Format.table, Format.t4) else "CSV", gzipped=packed)
             say(f"Wrote {what} to {output}", err=True)
 
 
@@ -100,10 +101,12 @@ def _table(store: "Store", where: "Filter") -> tuple[bytes, str]:
 def _trials(store: "Store", where: "Filter", form: Format) -> tuple[bytes, str]:
     from fusetune.select import replay_csv, trials_csv
     from fusetune.select.naming import one_study
+    from fusetune.select.t4 import t4_json
 
-    if form == Format.replay:
+    if form in (Format.replay, Format.t4):
         row = one_study(store.catalog(), where)
-        lines, what = replay_csv(store, row), f"the configs tried on {row.study.problem}"
+        lines = replay_csv(store, row) if form == Format.replay else [t4_json(store, row)]
+        what = f"the configs tried on {row.study.problem}"
     else:
         rows = store.catalog().find(where)
         if not rows:

@@ -1,12 +1,15 @@
 """`tune replay`: scores the search on a recorded space."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from fusetune.cli.common import Json, print_json, print_table, say
 from fusetune_core.errors import InputError, unknown
+
+if TYPE_CHECKING:
+    from fusetune.search.recording import Recording
 
 
 def register(app: typer.Typer) -> None:
@@ -14,7 +17,13 @@ def register(app: typer.Typer) -> None:
 
 
 def replay(
-    file: Annotated[Path, typer.Argument(help="CSV, gzipped or not: a column a parameter, then status and time_ms.")],
+    file: Annotated[
+        Path,
+        typer.Argument(
+            help="A Kernel Tuner cache, T4 results, or CSV with a column a parameter, then status and time_ms. "
+            "Any may be gzipped."
+        ),
+    ],
     trials: Annotated[str, typer.Option(metavar="N,N,...", help="Report the score after these many.")] = "25,50,100",
     seeds: Annotated[int, typer.Option(min=1, max=10_000, help="Searches to average over.")] = 10,
     strategy: Annotated[
@@ -27,7 +36,7 @@ def replay(
 ) -> None:
     """Run the search against a recorded space, and report the mean fraction of the optimum that it reaches."""
     from fusetune.search import STRATEGIES, Prior
-    from fusetune.search.recording import read_recording
+    from fusetune.search.priors import nearest
     from fusetune.search.replay import scores, search_times
 
     counts = _counts(trials)
@@ -35,12 +44,13 @@ def replay(
     for name in names:
         if name not in STRATEGIES:
             raise unknown("strategy", name, STRATEGIES)
-    recording = read_recording(file)
+    recording = _read(file)
     if not any(recording.times.values()):
         raise InputError(f"every config in {file} failed, so it has no optimum")
-    priors = [Prior(read_recording(path).times) for path in warm or ()]
+    priors = [Prior(_read(path).times) for path in warm or ()]
     for path, prior in zip(warm or (), priors, strict=True):
-        if recording.times.keys().isdisjoint(prior.times):
+        (carried,) = nearest([prior], recording.spaces, [])
+        if recording.times.keys().isdisjoint(carried.times):
             say(f"warning: {path} has no config in common with {file}", err=True)
 
     results = {}
@@ -54,6 +64,15 @@ def replay(
         say(f"Fraction of the optimum reached, among {len(recording.times):,} configs (mean of {seeds} seeds)")
         rows = ([name, *(f"{score:.3f}" for score in row)] for name, row in results.items())
         print_table(["strategy", *(f">{count} trials" for count in counts)], rows)
+
+
+def _read(path: Path) -> "Recording":
+    from fusetune.search.recording import read_recording
+
+    recording = read_recording(path)
+    for warning in recording.warnings:
+        say(f"warning: {warning}", err=True)
+    return recording
 
 
 def _counts(given: str) -> list[int]:
