@@ -12,6 +12,7 @@ from fusetune.store import open_store, wire
 from fusetune_server.guards import MAX_BODY_BYTES
 from support import history
 from support.server import Server
+from support.team import fill_benchmarks
 
 AWKWARD = ["\0", "a\0b", "\ud800", "", "x" * 300, -1, 2**31, 2**63, 10**400, 1e308, 5e-324, float("nan"), None, [], {}]
 
@@ -21,6 +22,7 @@ def filled(database_url):
     """A server with results and a release, and one of its studies."""
     with open_store(database_url, create=True) as store:
         history.fill(store, 8)
+        fill_benchmarks(store)
         select.publish(store, reviewed_against=None, who="ci")
         row = store.catalog().rows[0]
     with Server(database_url) as server:
@@ -32,6 +34,10 @@ def filled(database_url):
 def test_schemathesis_finds_no_5xx_and_no_answer_that_breaks_the_document(filled, tmp_path, examples):
     server, row = filled
     real = {"path.study": row.id, "path.device": row.device_id, "path.other": "1"}
+    with server.client() as api:
+        series = api.get("/benchmarks").json()["items"][0]["id"]
+        point = api.get(f"/benchmarks/{series}/points").json()["items"][0]["point_id"]
+    real |= {"path.series": series, "path.point": point}
     settings = "\n".join(f'"{name}" = "{value}"' for name, value in real.items())
     (tmp_path / "schemathesis.toml").write_text(f"[parameters]\n{settings}\n")
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"

@@ -4,6 +4,7 @@ import time
 from dataclasses import replace
 
 from fusetune.select import publish
+from fusetune.store import Batch
 from fusetune_core.axes import Axis
 from fusetune_core.records import NOISY, Study
 from fusetune_core.types import Config, Device, Environment, Problem
@@ -74,3 +75,54 @@ def fill_noisy(store):
     noisy, times = history.make_study(seq_len=4096), {history.config(64): 1e-4, history.DEFAULT: 0.1}
     store.add_round(noisy, history.make_round(run, times, noise=0, notes={NOISY: "waited for a core"}))
     return noisy
+
+
+def fill_benchmarks(store):
+    """Seven versions of one benchmark, stored newest first, in which `mine` slows at commit 2 and recovers at 5.
+
+    Commit 3 is noisy and fast, and so would hide or fake a step if it were a base, as would the dirty tree on top of 1.
+    The same benchmark also has one result on another device, one of the backward pass and one with a cold cache.
+    """
+    run, other = history.make_run(), history.make_run(history.OTHER_DEVICE)
+    commits = [history.make_commit(number) for number in range(6)]
+    commits[4] = replace(commits[4], branch="feature/tiles")
+    costs = [*zip(commits, (1, 1, 1.3, 0.5, 1.3, 1), strict=True), (replace(commits[1], dirty=True), 1.3)]
+    found = [
+        history.make_comparison(
+            run,
+            {"torch": n * 2e-7 * width, "mine": n * 1e-7 * width * cost, "draft": "wrong"},
+            {"n": n, "dtype": dtype},
+            commit=commit,
+            noise="waited for a core" * (commit == commits[3]),
+            bytes=n * n * width,
+        )
+        for commit, cost in reversed(costs)
+        for dtype, width in (("fp32", 2), ("bf16", 1))
+        for n in (256, 1024, 4096)
+    ]
+    slow = {"torch": 1.0, "mine": 9.0}
+    found.append(history.make_comparison(other, slow))
+    found.append(history.make_comparison(run, slow, options={"pass": "backward", "cache": "warm"}))
+    found.append(history.make_comparison(run, slow, options={"pass": "forward", "cache": "cold"}))
+    store.ingest(Batch([run, other], comparisons=found))
+    return max(store.benchmarks.series(), key=lambda series: series.comparisons)
+
+
+def fill_markup_benchmark(store):
+    """Two commits of a benchmark in which every name, branch, value and message is MARKUP, with a step between them."""
+    run = history.make_run(Device("cpu", MARKUP, MARKUP, 1))
+    found = [
+        history.make_comparison(
+            run,
+            {"torch": 1e-3, MARKUP: 1e-3 * (1 + number), f"{MARKUP}!": "crash"},
+            {"n": n, MARKUP: value, "candidate": 1, "time_us": "x"},
+            benchmark=MARKUP,
+            commit=history.make_commit(number, branch=MARKUP),
+            options={MARKUP: MARKUP},
+        )
+        for number in range(2)
+        for value in (MARKUP, "a/b")
+        for n in (1, 2)
+    ]
+    store.ingest(Batch([run], comparisons=found))
+    return next(series for series in store.benchmarks.series() if series.benchmark == MARKUP)

@@ -44,7 +44,7 @@ def values_of(comparison: Comparison, device_key: str) -> dict[str, Any]:
         "committed": commit.time,
         "created": comparison.created,
         "trials": len(comparison.trials),
-        "body": json.dumps(body, separators=(",", ":"), allow_nan=False),
+        "body": json.dumps(body, separators=(",", ":"), allow_nan=False, ensure_ascii=False),
         "samples": struct.pack(f"<{len(samples)}d", *samples),
     }
 

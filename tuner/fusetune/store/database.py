@@ -161,7 +161,7 @@ def chunks(values: Sequence[T], size: int = _CHUNK) -> Iterator[Sequence[T]]:
     return (values[start : start + size] for start in range(0, len(values), size))
 
 
-def rows_in(connection: Connection, query: Any, column: Any, values: Iterable[str]) -> Iterator[Any]:
+def rows_in(connection: Connection, query: Any, column: Any, values: Iterable[str] | Iterable[int]) -> Iterator[Any]:
     """The rows of `query` whose `column` is one of any number of `values`."""
     for chunk in chunks(sorted(values)):
         yield from connection.execute(query.where(column.in_(chunk))).all()
