@@ -11,17 +11,17 @@ from fusetune_core.table import Table
 from support import history
 from support.browser import drawn, visit
 from support.server import Server, make_token
-from support.team import MARKUP, fill_markup, fill_team, fill_times
+from support.team import MARKUP, fill_benchmarks, fill_markup, fill_markup_benchmark, fill_team, fill_times
 
 
 @pytest.fixture(scope="module")
 def team(tmp_path_factory):
-    """A server that tests only read, and a problem on it."""
+    """A server that tests only read, and the paths of a problem and a benchmark on it."""
     db = tmp_path_factory.mktemp("team") / "fusetune.db"
     with open_store(db, create=True) as store:
-        study = fill_team(store)[0]
+        study, series = fill_team(store)[0], fill_benchmarks(store)
     with Server(db) as server:
-        yield server.url, f"/studies/{study_id(study)}"
+        yield server.url, f"/studies/{study_id(study)}", f"/benchmarks?series={series.id}"
 
 
 @pytest.fixture
@@ -35,13 +35,14 @@ def button(page, name):
 
 
 def test_every_page_draws_and_fits_a_phone(browser, team):
-    url, problem = team
+    url, problem, benchmark = team
     plots = {
         "/": 1,
         "/winners": 0,
         "/explore": 4,
         problem: 3,
         "/compare": 1,
+        benchmark: 2,
         "/runs": 0,
         "/releases": 0,
         "/releases/1": 0,
@@ -90,7 +91,7 @@ def test_the_theme_reaches_the_plots_and_is_remembered(browser, team):
 def test_a_running_sweep_updates_the_page_in_place(browser, store, url):
     with visit(browser, url) as page:
         page.goto("/")
-        expect(page.get_by_text("Nothing has been measured yet")).to_be_visible()
+        expect(page.get_by_text("Nothing has been tuned yet")).to_be_visible()
         page.evaluate("window.neverReloaded = true")
         run = history.make_run(started=time.time())
         store.add_run(run)
@@ -190,3 +191,23 @@ def test_markup_from_nodes_stays_text_in_labels_and_hovers(browser, store, url):
         page.locator(".scatterlayer .point").first.hover(force=True)
         expect(page.locator(".hovertext")).to_contain_text(MARKUP)
         expect(page.locator(".plot a")).to_have_count(0)
+
+
+@pytest.mark.full
+def test_a_benchmark_is_followed_across_sizes_and_commits_on_a_phone(browser, store, url):
+    series, marked = fill_benchmarks(store), fill_markup_benchmark(store)
+    with visit(browser, url, viewport={"width": 360, "height": 740}, color_scheme="dark") as page:
+        page.goto(f"/benchmarks?series={series.id}")
+        page.get_by_label("Point", exact=True).select_option(label="n=1024 dtype=bf16")
+        page.wait_for_url("**point=**")
+        drawn(page).locator("#plot-commits .xy2 .point").nth(1).click(force=True)
+        page.wait_for_url(f"**commit={history.make_commit(2).sha}**")
+        expect(page.locator("#sizes").get_by_text("regressed")).to_have_count(6)
+        page.get_by_label("Device, pass and cache").select_option(index=0)
+        page.wait_for_url(lambda url: "commit=" not in url and "point=" not in url)
+        expect(page.locator("#commits tbody tr")).to_have_count(1)
+        page.goto(f"/benchmarks?series={marked.id}")
+        expect(drawn(page).locator(".plot[data-drawn]")).to_have_count(2)
+        expect(page.get_by_role("heading", level=1)).to_have_text(MARKUP)
+        expect(page.locator("#injected, .plot svg a")).to_have_count(0)
+        assert page.evaluate("document.documentElement.scrollWidth") == 360

@@ -13,7 +13,7 @@ from support import history
 
 SITE = "http://127.0.0.1:8000"
 OPEN = {"GET /health", "GET /health/ready", "POST /session", "DELETE /session"}
-PAGES = ("/", "/winners", "/explore", "/compare", "/runs", "/releases", "/studies/0")
+PAGES = ("/", "/winners", "/explore", "/compare", "/benchmarks", "/runs", "/releases", "/studies/0")
 
 
 def bearer(token):

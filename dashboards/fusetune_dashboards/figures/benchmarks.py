@@ -1,9 +1,9 @@
 """Figures of a benchmark's candidates across sizes."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from fusetune_dashboards import units
 from fusetune_dashboards.assets import asset
@@ -15,7 +15,18 @@ MAX_PANELS = 12
 MAX_DOT_ROWS = 60
 _PANEL, _GAP = 220, 70  # pixels: a panel's height, and the room between two for ticks and a heading
 
+T = TypeVar("T")
 Trace = dict[str, Any]
+
+
+class Mark(NamedTuple):
+    """A timed row at its place along the horizontal axis. `flag` is noisy, dirty or nothing."""
+
+    row: Row
+    place: float
+    where: str
+    flag: str
+    link: str = ""
 
 
 def across_sizes(rows: Sequence[Row], axes: Sequence[str]) -> Figure:
@@ -45,13 +56,13 @@ def _panels(rows: Sequence[Row], names: list[str], axes: Sequence[str], along: s
     for at, group in enumerate(shown):
         n, top = str(at + 1) if at else "", 1 - at * (_PANEL + _GAP) / height
         ordered = sorted(group, key=lambda row: row[along])
-        traces = candidates(ordered, names, scale, lambda row: row[along], lambda row: point_of(row, axes))
+        traces = candidates([_mark(row, row[along], axes) for row in ordered], names, scale)
         data += [trace | {"xaxis": f"x{n}", "yaxis": f"y{n}"} for trace in traces]
         layout[f"xaxis{n}"] = _size_axis(along, sorted({row[along] for row in rows})) | {"anchor": f"y{n}"}
         place = {"anchor": f"x{n}", "domain": [max(top - _PANEL / height, 0), top]}
         layout[f"yaxis{n}"] = time_axis(group, scale, unit) | place
         if others:
-            notes.append(_note(_heading(point_of(group[0], others), at, len(shown), len(groups)), top))
+            notes.append(_note(_heading(" ".join(_labels(group[0], others)), at, len(shown), len(groups)), top))
     legend = style.LEGEND | {"y": 1 + (26 if others else 6) / height}
     return style.figure(one_legend(data), height + 120, **layout, annotations=notes, legend=legend, showlegend=True)
 
@@ -59,48 +70,49 @@ def _panels(rows: Sequence[Row], names: list[str], axes: Sequence[str], along: s
 def _dots(rows: Sequence[Row], names: list[str], axes: Sequence[str], varied: Sequence[str]) -> Figure:
     groups = _grouped(rows, varied)
     shown, (scale, unit) = groups[:MAX_DOT_ROWS], time_unit(rows)
-    places = {
-        id(row): at + 0.7 * ((names.index(row["candidate"]) + 0.5) / len(names) - 0.5)
-        for at, group in enumerate(shown)
-        for row in group
-    }
-    kept = [row for group in shown for row in group]
-    data = candidates(kept, names, scale, lambda row: places[id(row)], lambda row: point_of(row, axes))
+    offsets = {name: 0.7 * ((index + 0.5) / len(names) - 0.5) for index, name in enumerate(names)}
+    marks = [_mark(row, at + offsets[row["candidate"]], axes) for at, group in enumerate(shown) for row in group]
+    data = candidates(marks, names, scale)
     for trace in data:
         trace.update(x=trace["y"], y=trace["x"], error_x=trace.pop("error_y"), mode="markers")
-    labels = ["<br>".join(plain(point_of(group[0], [name]), 22) for name in varied[:4]) for group in shown]
+    labels = ["<br>".join(_labels(group[0], varied)) for group in shown]
     if len(groups) > len(shown):
         unit += f", the first {len(shown)} of {len(groups):,} points"
-    height = 120 + len(shown) * (20 + 14 * max(min(len(names), 8), len(varied[:4])))
-    xaxis, yaxis = time_axis(kept, scale, unit), style.rows_axis(labels)
-    return style.figure(one_legend(data), height, xaxis=xaxis, yaxis=yaxis, showlegend=True)
+    height = 120 + len(shown) * (20 + 14 * max(min(len(names), 8), len(varied)))
+    xaxis, yaxis = time_axis([mark.row for mark in marks], scale, unit), style.rows_axis(labels)
+    across = {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "line": {"color": style.LINE, "width": 1}}
+    rules = [across | {"y0": at - 0.5, "y1": at - 0.5} for at in range(1, len(shown))]
+    return style.figure(one_legend(data), height, xaxis=xaxis, yaxis=yaxis, shapes=rules, showlegend=True)
 
 
-def candidates(
-    rows: Sequence[Row], names: list[str], scale: float, place: Callable[[Row], Any], where: Callable[[Row], str]
-) -> list[Trace]:
-    """A line for each candidate. Its noisy times are hollow and joined to nothing."""
+def candidates(marks: Sequence[Mark], names: list[str], scale: float) -> list[Trace]:
+    """A line for each candidate. A flagged time is hollow and joined to nothing.
 
-    def marks(found: list[Row]) -> tuple[list[Any], list[float]]:
-        return [place(row) for row in found], [row["time_us"]["value"] / scale for row in found]
-
-    def details(found: list[Row], colour: str) -> dict[str, Any]:
-        times = [row["time_us"] for row in found]
-        up, down = ([abs(time[end] - time["value"]) / scale for time in times] for end in ("high", "low"))
-        error = {"type": "data", "array": up, "arrayminus": down, "color": colour, "thickness": 1.2, "width": 3}
-        return {"error_y": error, "hovertext": [_hover(row, where(row)) for row in found]}
-
-    data = []
+    Flagged times share one entry of the legend, unless their candidate has no line to name it.
+    """
+    data, lines = [], _by(marks, lambda mark: (mark.row["candidate"], mark.flag))
     for index, name in enumerate(names):
-        own, marker = [row for row in rows if row["candidate"] == name], style.marker(index, 8)
-        if quiet := [row for row in own if not row["noisy"]]:
-            line = {"color": marker["color"], "width": 2, "dash": ("solid", "dash", "dot")[index // 6 % 3]}
-            looks = {"name": plain(name, 40), "marker": marker, "line": line, **details(quiet, marker["color"])}
-            data.append(style.scatter(*marks(quiet), "lines+markers", legendgroup=f"{index}", **looks))
-        if noisy := [row for row in own if row["noisy"]]:
-            hollow = marker | {"symbol": f"{marker['symbol']}-open", "size": 10, "line": {"width": 2}}
-            looks = {"name": f"{plain(name, 40)} (noisy)", "marker": hollow, **details(noisy, style.MUTED)}
-            data.append(style.scatter(*marks(noisy), "markers", legendgroup=f"{index} noisy", **looks))
+        marker = style.marker(index, 8)
+        line = {"color": marker["color"], "width": 2, "dash": ("solid", "dash", "dot")[index // 6 % 3]}
+        for flag, symbol in ("", marker["symbol"]), ("noisy", f"{marker['symbol']}-open"), ("dirty", "x-open"):
+            if not (found := lines.get((name, flag))):
+                continue
+            times = [mark.row["time_us"] for mark in found]
+            up, down = ([abs(time[end] - time["value"]) / scale for time in times] for end in ("high", "low"))
+            shared = flag if (name, "") in lines else ""
+            trace = style.scatter(
+                (mark.place for mark in found),
+                (time["value"] / scale for time in times),
+                "markers" if flag else "lines+markers",
+                name=shared.capitalize() or plain(name, 40) + f" ({flag})" * bool(flag),
+                legendgroup=shared or f"{index} {flag}",
+                marker=marker | {"symbol": symbol, "size": 11, "line": {"width": 1.5}} if flag else marker,
+                line=line,
+                error_y={"array": up, "arrayminus": down, "color": marker["color"], "thickness": 1.2, "width": 3},
+                hovertext=[_hover(mark.row, mark.where) for mark in found],
+                customdata=[mark.link for mark in found],
+            )
+            data.append(trace)
     return data
 
 
@@ -108,6 +120,10 @@ def one_legend(data: list[Trace]) -> list[Trace]:
     """Only the first trace of each group is listed."""
     first = {trace["legendgroup"]: trace for trace in reversed(data)}
     return [trace | {"showlegend": first[trace["legendgroup"]] is trace} for trace in data]
+
+
+def _mark(row: Row, place: float, axes: Sequence[str]) -> Mark:
+    return Mark(row, place, point_of(row, axes), "noisy" * row["noisy"])
 
 
 def time_unit(rows: Sequence[Row]) -> tuple[float, str]:
@@ -128,14 +144,22 @@ def _size_axis(name: str, values: list[float]) -> dict[str, Any]:
 
 
 def _grouped(rows: Sequence[Row], axes: Sequence[str]) -> list[list[Row]]:
-    groups: dict[str, list[Row]] = {}
-    for row in rows:
-        groups.setdefault(repr([row.get(name) for name in axes]), []).append(row)
-    return list(groups.values())
+    return list(_by(rows, lambda row: repr([row.get(name) for name in axes])).values())
+
+
+def _by(items: Sequence[T], key: Callable[[T], Hashable]) -> dict[Hashable, list[T]]:
+    groups: dict[Hashable, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
+
+
+def _labels(row: Row, axes: Sequence[str]) -> list[str]:
+    return [f"{plain(name, 16)}={plain(row[name], 24)}" for name in axes if name in row]
 
 
 def _heading(point: str, at: int, shown: int, total: int) -> str:
-    return f"<b>{plain(point, 60)}</b>" + f" ({at + 1} of {total:,}; the first {shown} are drawn)" * (total > shown)
+    return f"<b>{point}</b>" + f" ({at + 1} of {total:,}; the first {shown} are drawn)" * (total > shown)
 
 
 def _note(text: str, y: float) -> dict[str, Any]:

@@ -23,7 +23,8 @@ def summaries(catalog: Catalog) -> list[Summary]:
 def gather(store: Store, query: Query) -> Context:
     now = {"running": store.runs(running=True, limit=MAX_RUNNING).items, "latest": store.releases.latest()}
     catalog = store.catalog()
-    return now | {"overview": catalog.remember("overview", lambda: of(catalog, query))}
+    benchmarks = set() if catalog.rows else {each.benchmark for each in store.benchmarks.series()}
+    return now | {"overview": catalog.remember("overview", lambda: of(catalog, query)), "benchmarks": len(benchmarks)}
 
 
 def of(catalog: Catalog, query: Query) -> Context:

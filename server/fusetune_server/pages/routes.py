@@ -11,7 +11,7 @@ from fastapi.responses import HTMLResponse
 from fusetune_dashboards import assets
 from fusetune_dashboards.render import render
 from fusetune_server.access import Db, Reader
-from fusetune_server.pages import compare, explore, overview, releases, study, winners
+from fusetune_server.pages import benchmarks, compare, explore, overview, releases, study, winners
 from fusetune_server.pages.query import PAGE_SIZE, Context, Query
 
 MAX_PARAMETERS = 64
@@ -67,6 +67,13 @@ def study_page(study_id: str, store: Db, visit: Visit) -> str:
 @router.get("/compare")
 def compare_page(store: Db, visit: Visit) -> str:
     return visit.show("compare", lambda: compare.gather(store, visit.query))
+
+
+@router.get("/benchmarks")
+def benchmarks_page(store: Db, visit: Visit) -> str:
+    if visit.query["series"]:
+        return visit.show("benchmark", lambda: benchmarks.gather(store, visit.query))
+    return visit.show("benchmarks", lambda: benchmarks.gather_list(store, visit.query))
 
 
 @router.get("/runs")
