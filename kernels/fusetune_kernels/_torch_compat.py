@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from functools import cache, partial, reduce
 from typing import Any
@@ -193,6 +194,16 @@ def has_hooks(module: torch.nn.Module) -> bool:
 def edits(t: Tensor) -> int | None:
     """How often `t` has been written in place, or None if nothing counts that."""
     return None if t.is_inference() else getattr(t, "_version", None)
+
+
+def dynamo_loaded() -> bool:
+    """Whether anything may have been compiled. Asking torch would import Dynamo, which takes seconds."""
+    return "torch._dynamo" in sys.modules
+
+
+def not_compiling() -> contextlib.AbstractContextManager[Any]:
+    """For a call under a dispatch mode. A compiled function that met one would run eagerly ever after."""
+    return torch.compiler.set_stance("eager_on_recompile") if dynamo_loaded() else contextlib.nullcontext()
 
 
 def keep_compiled_graphs() -> None:

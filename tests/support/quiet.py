@@ -21,6 +21,13 @@ def runner(*args):
     return Runner(*args)
 
 
+def function_runner(*args):
+    from fusetune.measure.functions.runner import FunctionRunner
+
+    contention.PROC = NOWHERE
+    return FunctionRunner(*args)
+
+
 @contextlib.contextmanager
 def busy_cores(cores):
     """A real busy process on each. One that is left behind ends within a minute."""

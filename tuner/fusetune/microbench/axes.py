@@ -115,9 +115,8 @@ def arguments(function: Callable[..., Any], point: Point, device: Any) -> tuple[
     if inspect.Parameter.VAR_POSITIONAL in kinds:
         return tuple(known.values()), {}
     first = [each.name for each in named if each.name not in ("dtype", "device") or each.kind == each.POSITIONAL_ONLY]
-    values = tuple(known.values())[: len(first)]
     rest = {each.name: known[each.name] for each in named if each.name not in first}
-    return values, rest
+    return tuple(value for name, value in known.items() if name not in rest)[: len(first)], rest
 
 
 def call_at(function: Callable[..., Any], point: Point, device: Any) -> Any:

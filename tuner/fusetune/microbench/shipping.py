@@ -3,6 +3,7 @@
 import contextlib
 import io
 import linecache
+import marshal
 import os
 import sys
 from collections.abc import Iterator
@@ -43,8 +44,10 @@ class _Pickler(cloudpickle.Pickler):
         self._sources, self._caller, self._undo = sources, caller, undo
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, CodeType) and not os.path.isfile(value.co_filename):
-            self._sources[value.co_filename] = linecache.getlines(value.co_filename)
+        if isinstance(value, CodeType):  # cloudpickle drops the file's name, which Triton and our messages need
+            if not os.path.isfile(value.co_filename):
+                self._sources[value.co_filename] = linecache.getlines(value.co_filename)
+            return marshal.loads, (marshal.dumps(value),)
         if found := uncompiled(value):
             return partial(torch.compile, **found[1]), (found[0],)
         if type(value).__name__ == "JITFunction":  # it holds locks, and whatever it has compiled

@@ -96,7 +96,7 @@ class Expected:
     """The reference's outputs for one set of arguments."""
 
     def __init__(self, kernel: Kernel, problem: Problem, args: Args) -> None:
-        self._kernel, self._problem = kernel, problem
+        self._kernel, self._problem, self._own_check = kernel, problem, kernel.compare
         own = self._reference(Copy(args, kernel.mutates).args)
         if not tensors_in(own) or not all(each is None or isinstance(each, Tensor) for each in own):
             raise TypeError("the reference must return a tensor, or a tuple of tensors and Nones")
@@ -173,11 +173,11 @@ class Expected:
     def _compare(self, actual: Tensor, target: _Bound | Tensor) -> str | None:
         if isinstance(target, _Bound):
             return target.objection(actual)
-        if self._kernel.compare is None:
+        if self._own_check is None:
             differing = int((actual != target).sum())
             return f"{differing:,} of {actual.numel():,} values differ from the reference's" if differing else None
         try:
-            self._kernel.compare(actual, target)
+            self._own_check(actual, target)
         except AssertionError as error:
             return " ".join(str(error).split()) or explain(error)
         return None

@@ -17,6 +17,7 @@ from fusetune.measure.check.tensors import Args, Copy, map_tensors, storages, te
 from fusetune.measure.check.watch import Allocations, GuardedAllocations
 from fusetune.measure.failures import Failure, classify
 from fusetune_core.types import TORCH, Config, Problem
+from fusetune_kernels._torch_compat import not_compiling
 from fusetune_kernels.kernel import Kernel, Launch
 
 _QUICK = 0.002  # seconds; a call this short gets more chances to differ from itself
@@ -116,7 +117,7 @@ class Workload:
         """The outputs, the workspace's bytes, and whether every new output started as NaN."""
         copy = self.copies[0]
         self.synchronize()
-        with GuardedAllocations() as seen:
+        with not_compiling(), GuardedAllocations() as seen:
             result = launch(*copy.args)
         self.synchronize()
         if where := seen.breach():

@@ -12,7 +12,7 @@ from fusetune.measure.check.expected import Expected, Outputs, distance, identic
 from fusetune.measure.check.tensors import Args, Copy, Tensor, tensors_in
 from fusetune.measure.failures import explain
 from fusetune_core.types import Problem
-from fusetune_kernels._torch_compat import pytree
+from fusetune_kernels._torch_compat import not_compiling, pytree
 
 Check = bool | Callable[[Tensor, Tensor], object]
 
@@ -64,7 +64,7 @@ class Baseline(Expected):
     """
 
     def __init__(self, call: Callable[..., Any], problem: Problem, args: Args) -> None:
-        self._call, self._problem, self._accepted = call, problem, ()
+        self._call, self._problem, self._accepted, self._own_check = call, problem, (), None
         self.check: Check = True
         used = Copy(args, ()).args
         result = call(*used)
@@ -83,7 +83,8 @@ class Baseline(Expected):
         if _apart(own, self._reference(Copy(args, ()).args)):
             self.unchecked = "the first candidate's results differ from call to call"
         else:
-            bounds = zip(tensors, *self._exact(args), strict=True)
+            with not_compiling():  # for fp64, which would take as long again
+                bounds = zip(tensors, *self._exact(args), strict=True)
             self._targets = [self._bound(*each, args) for each in bounds]
 
     def _outputs(self, result: Any, args: Args) -> list[Any]:

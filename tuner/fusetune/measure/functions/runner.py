@@ -3,7 +3,6 @@
 import itertools
 import linecache
 import os
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -20,7 +19,7 @@ from fusetune.stats import stopping
 from fusetune_core.records import PEAK_BYTES, UNCHECKED, Trial
 from fusetune_core.table import Table
 from fusetune_core.types import Config
-from fusetune_kernels._torch_compat import keep_compiled_graphs, profiled_allocations
+from fusetune_kernels._torch_compat import dynamo_loaded, keep_compiled_graphs, profiled_allocations
 from fusetune_kernels.runtime import tables
 
 _COMPILING = 10  # times the timeout, for torch.compile
@@ -87,5 +86,5 @@ def _adopt_callers_state(functions: Functions) -> None:
     tables.install(None if functions.table is None else Table.loads(functions.table))
     torch.set_float32_matmul_precision(functions.matmul_precision)
     torch.set_grad_enabled(functions.grad_enabled)
-    if "torch._dynamo" in sys.modules:  # after a few shapes it would give up, and run eagerly
+    if dynamo_loaded():  # after a few shapes it would give up, and run eagerly
         torch.compiler.reset()

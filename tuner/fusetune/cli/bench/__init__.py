@@ -16,7 +16,7 @@ from fusetune_core.files import write_atomically
 from fusetune_core.table import Table
 
 if TYPE_CHECKING:
-    from fusetune.cli.bench_session import CommandSession
+    from fusetune.cli.bench.session import CommandSession
 
 
 class Format(StrEnum):
@@ -76,8 +76,8 @@ def bench(
 
         Client(server).close()  # a slip in the address is found now
 
-    from fusetune.cli.bench_session import CommandSession
-    from fusetune.cli.bench_view import render
+    from fusetune.cli.bench.session import CommandSession
+    from fusetune.cli.bench.view import render
 
     session = CommandSession(db, device, timeout, force)
     try:

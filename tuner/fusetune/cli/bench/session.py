@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import FrameType
 
-from fusetune.cli.bench_view import Bar, Report
+from fusetune.cli.bench.view import Bar, Report
 from fusetune.microbench import git, script
 from fusetune.microbench.result import Result
 from fusetune.microbench.session import Benchmark, Location, Session
