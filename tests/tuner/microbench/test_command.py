@@ -86,6 +86,11 @@ def test_a_function_is_called_by_its_name(tune, tmp_path):
     assert line.startswith("b:bench_other,only,1,fp32,ok,")
 
 
+def test_two_calls_of_one_name_are_told_apart(tune, tmp_path):
+    (tmp_path / "b.py").write_text("import fusetune\nfor _ in 'ab': fusetune.bench({'a': abs}, lambda n: n, {'n': 1})")
+    assert "It has: b (n); b #2 (n)" in tune("b.py:other", status=2)
+
+
 def test_a_kernel_is_compared_with_pytorch_and_its_tuned_config(tune):
     kernel, device = find_kernel("glu"), describe_device(torch.device("cpu"))
     problem = kernel.problem({"seq_len": 2, "intermediate_size": 64})

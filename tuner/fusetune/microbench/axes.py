@@ -16,7 +16,7 @@ from fusetune_core.errors import InputError, unknown
 from fusetune_core.types import Scalar, spell
 from fusetune_kernels.runtime.devices import DTYPES
 
-MAX_AXES, MAX_POINTS, MAX_NAME = 16, 10_000, 200
+MAX_AXES, MAX_POINTS, MAX_NAME = 16, 10_000, 190
 
 Point = dict[str, Any]
 

@@ -23,7 +23,10 @@ class Result:
     def __init__(
         self, name: str, axes: list[str], run: Run | None, comparisons: Sequence[Comparison], points: Sequence[Any]
     ) -> None:
-        self.name, self.axes, self._run, self._comparisons = name, axes, run, comparisons
+        self.name, self._run, self._comparisons = name, run, comparisons
+        labels = [each.point for each in comparisons]
+        self._fixed = [axis for axis in axes if len(axes) > 2 and all(p[axis] == labels[0][axis] for p in labels)]
+        self.axes = [axis for axis in axes if axis not in self._fixed]  # those that get a column
         self._labelled: list[dict[str, Any]] = []  # with each axis's value as it is stored
         self.rows: list[dict[str, Any]] = []
         for comparison, point in zip(comparisons, points, strict=True):
@@ -36,7 +39,8 @@ class Result:
             return f"{self.name} was not run"
         options, commit = self._comparisons[0].options, self._comparisons[0].commit
         at = f", at {commit.sha[:8]}{' with changes' * commit.dirty}" * bool(commit.sha)
-        return f"{self.name}: {options['pass']}, {options['cache']} cache, on {self._run.device}{at}"
+        name = f"{self.name} {tables.point_of(self._comparisons[0].point, self._fixed)}".rstrip()
+        return f"{name}: {options['pass']}, {options['cache']} cache, on {self._run.device}{at}"
 
     def _parts(self, escape: Any) -> tuple[str, list[str], list[bool], list[list[str]], list[str]]:
         """The title, the columns, which of them are aligned right, the cells, and the remarks."""
@@ -83,7 +87,7 @@ class Result:
 
     def _repr_html_(self) -> str:
         title, names, right, rows, remarks = self._parts(html.escape)
-        sides = [f' style="text-align: {"right" if each else "left"}"' for each in right]
+        sides = [f' style="padding: 0.2em 0.6em; text-align: {"right" if each else "left"}"' for each in right]
 
         def line(tag: str, cells: Sequence[str]) -> str:
             return "".join(("<tr>", *(f"<{tag}{s}>{c}</{tag}>" for c, s in zip(cells, sides, strict=True)), "</tr>"))

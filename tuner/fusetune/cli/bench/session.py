@@ -25,6 +25,7 @@ class CommandSession(Session):
         self._flags: Mapping[str, Sequence[str]] = {}
         self._wanted, self._against = "", ""
         self._met: dict[str, list[str]] = {}  # each benchmark's axes
+        self._calls: Counter[str] = Counter()
         self._stored: list[tuple[Comparison, Run]] = []
 
     def compare_with(self, reference: str | None, file: Path | None) -> None:
@@ -62,9 +63,12 @@ class CommandSession(Session):
         frame: FrameType | None = sys._getframe()
         while frame and not (frame.f_code.co_name == self._wanted and frame.f_globals["__name__"] == "__main__"):
             frame = frame.f_back
-        return frame is not None or self._wanted in ("", name, name.partition(":")[2])
+        return frame is not None or self._wanted in ("", name, name.partition(":")[2], name.rpartition(" #")[0])
 
     def run(self, benchmark: Benchmark, *, device: str | None, timeout: float | None, db: Location) -> Result:
+        if benchmark.file is not None:  # two calls of one name must not share a history
+            self._calls[name := benchmark.name] += 1
+            benchmark.name += f" #{self._calls[name]}" * (self._calls[name] > 1)
         self._met[benchmark.name] = list(benchmark.axes)
         axes = {name.replace("-", "_"): name for name in ("dtype", *benchmark.axes)}
         if not (self._is_wanted(benchmark.name) and self._flags.keys() <= axes.keys()):
@@ -79,7 +83,7 @@ class CommandSession(Session):
 
     def began(self, benchmark: Benchmark, run: Run, points: int) -> None:
         self._before = standing(each for each, its in self._stored if its.device == run.device)
-        self._points = points
+        self._points, self._varied = points, [name for name, values in benchmark.axes.items() if len(values) > 1]
         self._bar.began(points)
 
     def take(self, measure: Callable[[], Comparison]) -> Comparison:
@@ -89,7 +93,7 @@ class CommandSession(Session):
             if not any(each.slowdown and each.verdict in ("regressed", "cannot tell") for each in found):
                 break
         self._report.changes += found
-        self._bar.advance(comparison.point)
+        self._bar.advance({name: comparison.point[name] for name in self._varied})
         return comparison
 
     def count(self, verdict: str) -> int:
