@@ -1,16 +1,18 @@
 """Attention against PyTorch's `scaled_dot_product_attention`, and its memory as the sequence grows."""
 
-import warnings
-from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 import torch
-from harness import Case, goal, run_cases, slower, speedup
+from cases import Case, Function
+from device import DEVICE, peak_bytes
+from goals import goal, slower, speedup
 from peers import attention_peers
+from printing import heading, row
+from running import run_cases
 from sweeping import options
-from timing import DEVICE, clock, heading, peak_bytes, row
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import pad, scaled_dot_product_attention
 
@@ -71,11 +73,11 @@ MASKED = [
     Shape("bf16", 4, 1, 2048, 32, 8, 128, 128, True, padded=True),
 ]
 ON_A_GPU = Shape("bf16", 2, 4096, 4096, 32, 8, 128, 128, True)
-_BACKENDS = (SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.MATH)
+_BACKENDS = ("FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION", "MATH")  # an SDPBackend cannot be pickled
 _MOST_SCORES = 1 << 28  # for the math backend, which holds several fp32 copies of them
 
 
-def pytorch_ways(shape: Shape) -> list[Callable[..., torch.Tensor]]:
+def pytorch_ways(shape: Shape) -> list[Function]:
     """PyTorch's own choice, each backend that fits in memory, and for dv < d its fused backends on padded values."""
     mask = None
     if shape.window or shape.padded:
@@ -91,15 +93,15 @@ def pytorch_ways(shape: Shape) -> list[Callable[..., torch.Tensor]]:
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         return scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=grouped).transpose(1, 2)
 
-    def only(backend: SDPBackend, *inputs: torch.Tensor) -> torch.Tensor:
-        with sdpa_kernel(backend):
+    def only(backend: str, *inputs: torch.Tensor) -> torch.Tensor:
+        with sdpa_kernel(getattr(torch.nn.attention.SDPBackend, backend)):
             return plain(*inputs)
 
     def padded(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
         return plain(q, k, pad(v, (0, shape.dim - shape.value_dim)))[..., : shape.value_dim]
 
     small = shape.batch * shape.heads * shape.queries * shape.keys <= _MOST_SCORES
-    backends = [each for each in _BACKENDS if small or each != SDPBackend.MATH]
+    backends = [each for each in _BACKENDS if small or each != "MATH"]
     return [plain, *(partial(only, each) for each in backends), *[padded] * (shape.value_dim < shape.dim)]
 
 
@@ -107,22 +109,15 @@ def case(shape: Shape, backward: bool) -> Case:
     label = "{} {}×{}/{} heads {}/{} dim {}/{}".format(*shape) + " causal" * shape.causal
     label += f" window {shape.window}" * bool(shape.window) + " padded" * shape.padded
     ours = partial(fk.flash_attention, causal=shape.causal, window=shape.window, key_padding_mask=shape.key_mask())
-    made = Case(f"{label} {'backward' if backward else 'forward'}", partial(shape.inputs, backward), ours, {}, backward)
-    times, ways = {}, pytorch_ways(shape)
-    for way in ways:
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                call = made.bound(way, made.inputs())
-                times[way] = min(clock([call], 1) for _ in range(3))
-        except RuntimeError:  # this backend cannot run this shape
-            continue
-    made.peers = {"PyTorch": min(times, key=times.__getitem__)}
-    if shape.window or shape.padded:  # the other peers are called with no such mask
-        return made
-    made.peers |= attention_peers(shape.causal)
-    if DEVICE.type == "cuda":
-        made.peers["FlashAttention-2"] = ways[1]  # PyTorch's flash backend is that code
-    return made
+    ways = pytorch_ways(shape)
+    peers: dict[str, Function | list[Function]] = {"PyTorch": ways}
+    if not (shape.window or shape.padded):  # the other peers are called with no such mask
+        peers |= attention_peers(shape.causal)
+        if DEVICE.type == "cuda":
+            peers["FlashAttention-2"] = ways[1]  # PyTorch's flash backend is that code
+    return Case(
+        f"{label} {'backward' if backward else 'forward'}", partial(shape.inputs, backward), ours, peers, backward
+    )
 
 
 def main() -> None:
@@ -133,6 +128,8 @@ def main() -> None:
         [case(shape, backward) for shape in group for backward in (False, True)] for group in (on_a_gpu, *groups)
     )
     cases = large + ordinary + unusual + masked
+    if args.quick and not on_a_gpu:  # PyTorch's own choice alone: the math backend would take most of the run
+        cases = [replace(each, peers={"PyTorch": each.peers["PyTorch"][0]}) for each in cases]
     results = run_cases("Attention", cases, args, trials=10)
     heading("figure", "measured")
     row("slower than PyTorch's best by more than 5% and 10 µs", slower(results, "PyTorch", 10e-6))

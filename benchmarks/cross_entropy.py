@@ -7,9 +7,13 @@ import importlib
 from functools import partial
 
 import torch
-from harness import Case, run_cases, speedup
+from cases import Case, Function
+from device import DEVICE
+from goals import speedup
+from peers import compiled
+from printing import heading, row
+from running import run_cases
 from sweeping import options
-from timing import DEVICE, Function, compiled, heading, row
 from torch.nn import functional
 
 import fusetune_kernels as fk

@@ -3,10 +3,13 @@
 from functools import partial
 
 import torch
-from harness import Case, bandwidth_goal, run_cases, slower, speedup
-from peers import glu_peers
+from cases import Case, Function
+from device import DEVICE
+from goals import bandwidth_goal, slower, speedup
+from peers import compiled, glu_peers
+from printing import heading, row
+from running import run_cases
 from sweeping import options
-from timing import DEVICE, Function, compiled, heading, row
 from torch.nn import functional
 
 import fusetune_kernels as fk
@@ -39,6 +42,7 @@ def case(activation: str, dtype: str, rows: int, width: int, backward: bool) -> 
         {"eager": TORCH[activation], "compile": compiled(TORCH[activation]), **glu_peers(activation, backward)},
         backward,
         ({} if backward else {"product": torch.mul}) | copy,
+        unchecked=["Liger"] * backward,
     )
 
 

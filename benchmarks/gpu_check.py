@@ -18,7 +18,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-NEEDED = "torch triton scipy sqlalchemy alembic typer rich yaml psutil pynvml threadpoolctl pytest hypothesis"
+NEEDED = (
+    "torch triton scipy sqlalchemy alembic typer rich yaml psutil pynvml threadpoolctl cloudpickle pytest hypothesis"
+)
 BENCHMARKS = ("rope", "norms", "glu", "cross_entropy", "attention", "kronecker", "launch")
 ADOPTION = "adoption"  # compiles a library's 150 configs, so it gets as long again as the rest
 DOCTOR_SHARE, TESTS_SHARE = 0.1, 0.5  # of the time that is left

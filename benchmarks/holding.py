@@ -13,7 +13,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from timing import DEVICE, heading, row
+from device import DEVICE
+from printing import heading, row
 
 from fusetune_core.table import Table
 from fusetune_kernels.registry import find_kernel

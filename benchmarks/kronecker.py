@@ -1,9 +1,12 @@
 """The Kronecker factor update against PyTorch's matmul and `lerp_`."""
 
 import torch
-from harness import Case, goal, run_cases, speedup
+from cases import Case
+from device import DEVICE
+from goals import goal, speedup
+from printing import heading, row
+from running import run_cases
 from sweeping import options
-from timing import DEVICE, heading, row
 
 import fusetune_kernels as fk
 from fusetune_kernels.runtime.devices import DTYPES

@@ -19,7 +19,8 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
-from timing import DEVICE, heading, row
+from device import DEVICE
+from printing import heading, row
 
 import fusetune_kernels as fk
 from fusetune.aot.targets import TARGETS

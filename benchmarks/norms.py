@@ -1,10 +1,13 @@
 """RMSNorm and LayerNorm against PyTorch's own operator, torch.compile and a plain copy, in both passes."""
 
 import torch
-from harness import Case, bandwidth_goal, run_cases, slower, speedup
-from peers import norm_peers
+from cases import Case
+from device import DEVICE
+from goals import bandwidth_goal, slower, speedup
+from peers import compiled, norm_peers
+from printing import heading, row
+from running import run_cases
 from sweeping import options
-from timing import DEVICE, compiled, heading, row
 from torch.nn import functional
 
 import fusetune_kernels as fk
@@ -40,7 +43,7 @@ def case(kernel: str, dtype: str, rows: int, width: int, backward: bool) -> Case
         {"eager": TORCH[kernel], "compile": compiled(TORCH[kernel]), **norm_peers(kernel, backward)},
         backward,
         {} if backward and DEVICE.type == "cpu" else {"clone": lambda x, *rest: x.clone()},
-        widened=True,
+        rough=True,
     )
 
 

@@ -1,9 +1,18 @@
-"""Other GPU libraries, as further peers where they are installed. On the CPU there are none."""
+"""Peers beyond eager PyTorch: `torch.compile`, and on a GPU the other libraries that are installed."""
 
 import importlib
 from typing import Any
 
-from timing import DEVICE, Function
+import torch
+from cases import Function
+from device import DEVICE
+
+
+def compiled(function: Function) -> Function:
+    """`torch.compile` at its best: specialised to each shape."""
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1024
+    torch._functorch.config.donated_buffer = False  # the backward pass is run many times
+    return torch.compile(function, dynamic=False, fullgraph=True)
 
 
 def _installed(module: str, name: str) -> Any:

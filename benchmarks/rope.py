@@ -8,13 +8,17 @@ import timeit
 from typing import Any
 
 import torch
-from harness import Case, bandwidth_goal, run_cases, slower, speedup
-from peers import rope_peers
+from cases import Case
+from device import DEVICE, peak_bytes
+from goals import bandwidth_goal, slower, speedup
+from peers import compiled, rope_peers
+from printing import heading, row
+from running import run_cases
 from sweeping import options
-from timing import DEVICE, compiled, heading, peak_bytes, row
 
 import fusetune_kernels as fk
 from fusetune_kernels.ops.rope.description import KERNEL
+from fusetune_kernels.registry import find_kernel
 from fusetune_kernels.runtime.shortcuts import Shortcut
 
 # dtype, seq, batch, heads, head dim, rotary fraction, input transpose, output transpose, variant, dense gradient
@@ -53,7 +57,7 @@ def case(settings: tuple[Any, ...], backward: bool) -> Case:
     problem, transposed, variant = KERNEL.problem(point), point["output_transpose"], point["variant"]
 
     def inputs() -> tuple[torch.Tensor, ...]:
-        t, *tables = (each for each in KERNEL.make_inputs(problem, DEVICE)[:4] if each is not None)
+        t, *tables = (each for each in find_kernel(problem.kernel).make_inputs(problem, DEVICE)[:4] if each is not None)
         return t.requires_grad_(backward), *tables
 
     if variant == "packed":
@@ -73,14 +77,10 @@ def case(settings: tuple[Any, ...], backward: bool) -> Case:
         angles = table[positions, 0] if variant == "packed" else table
         return eager(t, angles.cos(), angles.sin())
 
-    def gradient(out: torch.Tensor) -> torch.Tensor:
-        shape = out.shape if dense else ()
-        return torch.randn(shape, dtype=out.dtype, device=DEVICE).expand(out.shape)
-
     label = "{} {}×{}×{}×{} rot {:g} in {}".format(*values) + " out 0-1" * transposed + f" {variant}"
     label += (" backward" + " expanded" * (not dense)) if backward else " forward"
     peers = {"eager": reference, "compile": compiled(reference), **rope_peers(variant, transposed, backward)}
-    return Case(label, inputs, ours, peers, backward, {"clone": lambda t, *rest: t.clone()}, gradient)
+    return Case(label, inputs, ours, peers, backward, {"clone": lambda t, *rest: t.clone()}, expanded=not dense)
 
 
 def choice_seconds() -> float:
@@ -102,7 +102,6 @@ def main() -> None:
     title = "RoPE" + ", with huge pages for the peers" * (os.environ.get("THP_MEM_ALLOC_ENABLE") == "1")
     results = run_cases(title, cases, args, trials=16)
     spread = [results[each.label] for each in cases[: 2 * len(matrix)] if each.label in results]
-    fk.load_configs(args.out / "configs.json")
     peaks = []
     for each in cases[: 2 * len(matrix)]:
         if each.label in results:

@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 import transformers
-from timing import DEVICE, heading, row
+from device import DEVICE
+from printing import heading, row
 
 import fusetune_kernels as fk
 from fusetune_kernels.runtime.devices import DTYPES

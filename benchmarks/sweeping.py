@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from timing import DEVICE
+from device import DEVICE
 
 from fusetune.cli.streams import print_in_any_locale
 from fusetune.measure import heap

@@ -6,6 +6,8 @@ import signal
 import subprocess
 import sys
 import time
+import warnings
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,6 +16,8 @@ import pytest
 import torch
 
 import fusetune_kernels as fk
+from fusetune_core.table import Table
+from fusetune_kernels.runtime import dispatch, tables
 
 SCRIPT = Path(__file__).parent.parent / "benchmarks/gpu_check.py"
 CHECK = runpy.run_path(str(SCRIPT))
@@ -71,7 +75,7 @@ def test_the_attention_benchmark_skips_the_math_backend_where_it_takes_gigabytes
     benchmark = runpy.run_path(str(SCRIPT.with_name("attention.py")))
 
     def tried(shape):
-        return {way.args[0].name for way in benchmark["pytorch_ways"](shape) if hasattr(way, "args")}
+        return {way.args[0] for way in benchmark["pytorch_ways"](shape) if hasattr(way, "args")}
 
     assert tried(benchmark["ORDINARY"][0]) - tried(benchmark["ON_A_GPU"]) == {"MATH"}
 
@@ -80,7 +84,7 @@ def test_the_attention_benchmark_skips_the_math_backend_where_it_takes_gigabytes
 def judge(monkeypatch, tmp_path, capsys):
     """Runs a quick benchmark as if on a card, with made-up seconds, and gives the goals' rows of the report."""
     monkeypatch.syspath_prepend(SCRIPT.parent)
-    harness = importlib.import_module("harness")
+    goals = importlib.import_module("goals")
 
     def judged(name, card, seconds, **replaced):
         benchmark = runpy.run_path(str(SCRIPT.with_name(f"{name}.py")))["main"].__globals__
@@ -93,8 +97,8 @@ def judge(monkeypatch, tmp_path, capsys):
 
         benchmark |= {"DEVICE": gpu, "case": case, "options": lambda _: SimpleNamespace(quick=True)} | replaced
         benchmark["run_cases"] = lambda title, cases, *_, **__: {each.label: seconds(each.label) for each in cases}
-        monkeypatch.setattr(harness, "DEVICE", gpu)
-        monkeypatch.setattr(harness, "describe_device", lambda _: SimpleNamespace(name=card))
+        monkeypatch.setattr(goals, "DEVICE", gpu)
+        monkeypatch.setattr(goals, "describe_device", lambda _: SimpleNamespace(name=card))
         benchmark["main"]()
         report = CHECK["Report"](tmp_path, [name])
         report.add(name, "passed", f"\n## Benchmark\n{capsys.readouterr().out}")
@@ -131,23 +135,82 @@ def test_attention_is_held_to_its_rate_in_each_pass(judge):
 
 def test_bandwidth_counts_the_tensors_that_each_pass_moves(monkeypatch, capsys):
     monkeypatch.syspath_prepend(SCRIPT.parent)
-    harness = importlib.import_module("harness")
+    goals = importlib.import_module("goals")
     gate = torch.randn(4, 64, dtype=torch.float64, requires_grad=True)
     cases = [
-        harness.Case(label, lambda: (gate, gate), fk.swiglu, {}, label == "backward", gradient=torch.ones_like)
-        for label in ("forward", "backward")
+        goals.Case(label, lambda: (gate, gate), fk.swiglu, {}, label == "backward") for label in ("forward", "backward")
     ]
-    monkeypatch.setattr(harness, "DEVICE", torch.device("cuda"))
-    monkeypatch.setattr(harness, "describe_device", lambda _: SimpleNamespace(name="H100"))
+    monkeypatch.setattr(goals, "DEVICE", torch.device("cuda"))
+    monkeypatch.setattr(goals, "describe_device", lambda _: SimpleNamespace(name="H100"))
 
     def said(**seconds):
-        harness.bandwidth_goal("it", cases, {label: {"tuned": time, "clone": 2} for label, time in seconds.items()})
+        goals.bandwidth_goal("it", cases, {label: {"tuned": time, "clone": 2} for label, time in seconds.items()})
         return capsys.readouterr().out
 
     assert "not judged" in said(forward=3, backward=5)  # both are too small
-    monkeypatch.setattr(harness, "BANDWIDTH_BOUND_BYTES", 0)
+    monkeypatch.setattr(goals, "BANDWIDTH_BOUND_BYTES", 0)
     assert "| met: 100.0% at worst" in said(forward=3)
     assert "| MISSED: 50.0% at worst, for backward" in said(forward=3, backward=10)
+
+
+@pytest.fixture
+def comparing(monkeypatch):
+    monkeypatch.syspath_prepend(SCRIPT.parent)
+    return importlib.import_module("comparing")
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_default_and_tuned_keep_their_own_launches_from_the_first_call_on(comparing, monkeypatch, backward):
+    def choices(*args, real=dispatch.choices):
+        return [replace(call, source="exact" if tables.loaded() else "default") for call in real(*args)]
+
+    def sources(name):
+        with fk.trace() as calls:
+            out = contenders[name](case, *(inputs := case.inputs()))
+            contenders["tuned"](case, *case.inputs())  # another's turn comes between the passes
+            del calls[-1]
+            if backward:
+                torch.autograd.grad(out, inputs, torch.ones_like(out))
+        return [call.source for call in calls]
+
+    case = comparing.Case(
+        "", lambda: [torch.randn(4, 64, requires_grad=backward) for _ in "gu"], fk.swiglu, {}, backward
+    )
+    contenders = {name: comparing.Contender(name) for name in ("tuned", "default")}
+    monkeypatch.setattr(dispatch, "choices", choices)
+    tables.install(Table())
+    try:
+        with warnings.catch_warnings(action="ignore"):  # that the table is empty
+            for each in contenders.values():
+                each(case, *case.inputs())
+        with monkeypatch.context() as patch:
+            patch.delattr(dispatch, "choices")
+            patch.delattr(tables, "switch")
+            assert (sources("default"), sources("tuned")) == (["default"] * (1 + backward), ["exact"] * (1 + backward))
+    finally:
+        tables.install(None)
+
+
+def test_a_wrong_peer_is_left_out_and_a_wrong_result_of_ours_stops_the_script(comparing):
+    def case(label, ours, **peers):
+        limits = {"pause": lambda x: time.sleep(0.02)}
+        return comparing.Case(label, inputs, ours, {"eager": torch.sin, **peers}, True, limits)
+
+    def inputs():
+        return (torch.randn(8, 8, requires_grad=True),)
+
+    first = case("first", torch.sin, other=torch.cos, broken=torch.mm, ways=[torch.mm, torch.sin])
+    cases, timed = [first, case("second", torch.cos)], []
+    with pytest.raises(SystemExit, match="second: tuned: wrong"):
+        comparing.compare(cases, timed.append)
+    ((_, times, noisy, notes),) = timed
+    assert list(times) == ["tuned", "default", "eager", "ways", "pause"]
+    assert times["pause"] >= 0.02  # its forward pass, in a round of backward passes
+    assert [note.split(": ")[:2] for note in notes[:2]] == [
+        ["other is left out", "wrong"],
+        ["broken is left out", "crash"],
+    ]
+    assert len(notes) == 2 + noisy
 
 
 def test_a_stopped_run_keeps_its_report_and_leaves_no_process(tmp_path):
