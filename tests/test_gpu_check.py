@@ -63,6 +63,7 @@ def test_doctor_is_shown_only_the_card_that_is_checked(monkeypatch, given, shown
     assert CHECK["first_card"]() == shown
 
 
+@pytest.mark.full
 def test_the_tests_on_the_device_are_collected_without_numba():
     code = "import sys, pytest; sys.modules['numba'] = None; sys.exit(pytest.main(sys.argv[1:]))"
     options = ["-q", "--collect-only", "--on-device", "-p", "no:cacheprovider", SCRIPT.parents[1] / "tests/kernels"]

@@ -11,9 +11,7 @@ from pathlib import Path
 from fusetune.store import open_store
 
 TOY = "toy.py:toy"
-_QUIETLY = (
-    f"import sys; sys.path.append({str(Path(__file__).parents[1])!r}); import support.quiet; support.quiet.main()"
-)
+QUIETLY = f"import sys; sys.path.append({str(Path(__file__).parents[1])!r}); import support.quiet; support.quiet.main()"
 
 
 class Folder:
@@ -25,7 +23,7 @@ class Folder:
     def start(self, *args, quiet=True, **variables):
         """Its own TMPDIR keeps it from queueing for the CPU behind other tests. `quiet` hides their load."""
         process = subprocess.Popen(
-            [sys.executable, *(("-c", _QUIETLY) if quiet else ("-m", "fusetune")), *map(str, args)],
+            [sys.executable, *(("-c", QUIETLY) if quiet else ("-m", "fusetune")), *map(str, args)],
             cwd=self.path,
             env={**os.environ, "TMPDIR": str(self.path), **variables},
             stdout=subprocess.PIPE,

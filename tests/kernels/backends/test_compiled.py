@@ -15,7 +15,7 @@ SECTOR = 32  # bytes that a GPU reads from memory at once
 LLAMA = {"heads": 32, "kv_heads": 8, "causal": True}
 SIDES = {"rows": 4096, "columns": 4096}
 
-# The first shape of each kernel goes to every target in CI, and the others to one target each.
+# The first shape of each kernel goes to every target in CI, and the next three to one target each.
 OLDEST_TRITON = pytest.importorskip("triton").__version__.startswith("3.6")
 MASKED = [LLAMA | {"window": 512, "padded": True}, LLAMA | {"window": 512}, {"head_dim": 64, "padded": True}]
 TYPICAL = {
@@ -57,7 +57,7 @@ def cases():
         for i, point in enumerate(points):
             for j, arch in enumerate(DEVICES):
                 for pass_ in passes(name):
-                    marks = () if i == 0 or i % len(DEVICES) == j else pytest.mark.full
+                    marks = () if i == 0 or (i < 4 and i % len(DEVICES) == j) else pytest.mark.full
                     yield pytest.param(name, point | {"pass": pass_}, arch, marks=marks, id=f"{name}{i}-{pass_}-{arch}")
 
 

@@ -14,6 +14,7 @@ from fusetune_core.table import Table
 from fusetune_core.types import Config
 from fusetune_kernels.registry import find_kernel
 from fusetune_kernels.runtime.devices import describe_device
+from support.sweeps import QUIETLY
 from support.user_kernels import CPU, EXAMPLES, load_table
 
 SOFTMAX = EXAMPLES / "cpu_softmax.py"
@@ -179,7 +180,7 @@ def test_every_config_of_the_example_is_right(dtype):
 
 def test_the_example_is_tuned_exported_replayed_and_used(tmp_path):
     def tune(*words):
-        done = subprocess.run([sys.executable, "-m", "fusetune", *words], cwd=tmp_path, capture_output=True, text=True)
+        done = subprocess.run([sys.executable, "-c", QUIETLY, *words], cwd=tmp_path, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         return done.stdout
 

@@ -191,6 +191,7 @@ def test_many_threads_may_call_at_once():
     assert all(map(torch.equal, results, expected * 10))
 
 
+@pytest.mark.full
 def test_a_forked_child_with_an_unwritable_cache_and_its_own_counts(tmp_path):
     (tmp_path / "file").touch()  # no user, not even root, can make a folder under a file
     code = """

@@ -94,6 +94,7 @@ def test_sequence_and_head_size_shards_are_redistributed(q, kv, out):
         assert result["collectives"][0] > 0
 
 
+@pytest.mark.full
 def test_under_torch_compile():
     for result in on_ranks(6, compare, (2, 5, 6, 6, 3, 16, 16), BOTH, BOTH, compiled=True):
         assert result["out"] == BOTH

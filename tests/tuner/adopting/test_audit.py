@@ -74,6 +74,7 @@ def test_arguments_that_depend_on_the_config_are_named_and_blame_nobody(audited)
     assert faulty(of(rows, "partials", kind="one sum wrong")) == {(64, "wrong")}
 
 
+@pytest.mark.full
 def test_the_user_may_exclude_or_include_an_argument(audited):
     rows = audited.audit("shapes.jsonl", "--kernel", "split_vote", "--exclude", "split_vote:out")
     assert not faulty(rows) and rows[0]["not_comparable"] == {"out": "it was excluded"}
@@ -104,6 +105,7 @@ def test_the_scripts_own_work_is_not_run_again(audited):
     assert (audited.folder / "steps.txt").read_text() == audited.steps
 
 
+@pytest.mark.full
 def test_a_hang_costs_one_config_and_the_report_reads_plainly(job):
     job.record("rows,hang,32")
     assert [

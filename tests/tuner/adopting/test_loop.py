@@ -71,6 +71,7 @@ def test_an_edited_kernel_is_stale_and_an_edited_comment_is_not(copied):
     assert "is stale: it was tuned for planted.rows" in copied.tune(*command).stderr
 
 
+@pytest.mark.full
 def test_expanding_finds_warps_that_the_library_does_not_list(job):
     job.record("rows,slightly,128")
     job.tune(*SWEEP, "--expand", "--strategy", "exhaustive", stand_in=True)

@@ -63,6 +63,7 @@ def test_doctor_says_whose_tune_is_on_the_path(call, tmp_path, monkeypatch, scri
     assert [said in finding["detail"] for finding in findings] == ([True] if said else [])
 
 
+@pytest.mark.full
 def test_a_sweep_in_an_ascii_locale(tmp_path):
     env = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", "TMPDIR": str(tmp_path)}
 

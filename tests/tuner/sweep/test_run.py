@@ -48,6 +48,7 @@ def test_a_check_passes_a_sound_table_and_fails_a_spoiled_kernel(folder, here):
     assert finding["verdict"] == "regressed" and finding["why"].startswith("wrong")
 
 
+@pytest.mark.full
 def test_a_changed_source_recovers_with_a_fifth_of_the_trials_and_going_back_needs_none(folder):
     (folder.path / "specs").mkdir()
     (folder.path / "specs/toy.yaml").write_text(f"kernel: ../{TOY}\ntrials: 15\n")

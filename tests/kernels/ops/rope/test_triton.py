@@ -33,6 +33,7 @@ def test_sampled_configs_compile_and_launch(arch, point):
 
 
 @pytest.mark.parametrize("point", POINTS[:2])
+@pytest.mark.full
 def test_the_largest_tiles_fit_the_smallest_shared_memory(point):
     space = sample_space("rope", point, DEVICES["gfx942"], "triton", 10_000)
     for stages in (1, 3):
