@@ -2,18 +2,25 @@
 
 import csv
 import ctypes
+import importlib.util
 import io
 import json
 import os
+import pickle
+import runpy
+import shutil
 import subprocess
 import sys
+import sysconfig
 import threading
 import time
+from pathlib import Path
 
 import pytest
 import torch
 
 import fusetune
+from fusetune.microbench.shipping import Shipper
 from fusetune_core.errors import InputError
 
 
@@ -167,6 +174,32 @@ def test_a_compiled_candidate_is_one_more_and_runs_compiled():
         eager, compiled = by_candidate(found, n=n).values()
         assert (compiled["candidate"], compiled["status"]) == ("chain (compiled)", "ok")
         assert compiled["peak_bytes"] == 4 * n * n < eager["peak_bytes"]
+
+
+def test_a_decorated_function_of_a_script_can_be_sent():
+    tuned = runpy.run_path(str(Path(__file__).parents[3] / "examples/cpu_softmax.py"))["softmax"]
+    sent, x = pickle.loads(Shipper("").pack("softmax", tuned)), torch.randn(4, 8)
+    torch.testing.assert_close(sent(x, 1.0), softmax(x))
+
+
+EXTENSION = """
+#include <Python.h>
+static PyObject *same(PyObject *, PyObject *x) { return Py_NewRef(x); }
+static PyMethodDef methods[] = {{"same", same, METH_O}, {}};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "loose", nullptr, -1, methods};
+PyMODINIT_FUNC PyInit_loose() { return PyModule_Create(&definition); }
+"""
+
+
+def test_an_extension_that_no_import_would_find(tmp_path):
+    headers = sysconfig.get_path("include")
+    if not (shutil.which("g++") and os.path.exists(f"{headers}/Python.h")):
+        pytest.skip("it needs g++ and Python's headers")
+    command = ["g++", "-shared", "-fPIC", f"-I{headers}", "-xc++", "-", "-o", tmp_path / "loose.so"]
+    subprocess.run(command, input=EXTENSION, text=True, check=True)
+    loose = importlib.util.module_from_spec(importlib.util.spec_from_file_location("loose", tmp_path / "loose.so"))
+    found = fusetune.bench({"direct": loose.same, "wrapped": lambda x: loose.same(x)}, inputs, {"n": [2]})
+    assert statuses(found) == {"direct": "ok", "wrapped": "ok"}, str(found)
 
 
 CELL = """

@@ -1,14 +1,16 @@
 """Pickles functions for the worker, which must never import the script that is running the benchmark."""
 
 import contextlib
+import importlib.util
 import io
 import linecache
 import marshal
 import os
 import sys
+import threading
 from collections.abc import Iterator
 from functools import cache, partial
-from types import CodeType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -48,12 +50,18 @@ class _Pickler(cloudpickle.Pickler):
             if not os.path.isfile(value.co_filename):
                 self._sources[value.co_filename] = linecache.getlines(value.co_filename)
             return marshal.loads, (marshal.dumps(value),)
+        if type(value) is threading.local:  # the worker's thread has its own
+            return threading.local, ()
         if found := uncompiled(value):
             return partial(torch.compile, **found[1]), (found[0],)
         if type(value).__name__ == "JITFunction":  # it holds locks, and whatever it has compiled
             names = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
             kind: Any = type(value)
             return partial(kind, **{name: getattr(value, name) for name in names}), (value.fn,)
+        if isinstance(value, ModuleType) and _is_loose_extension(value):
+            return _load_extension, (value.__name__, value.__file__)
+        if isinstance(value, BuiltinFunctionType) and _is_loose_extension(module := sys.modules.get(value.__module__)):
+            return getattr, (module, value.__name__)
         if isinstance(value, FunctionType | type | ModuleType):
             name = value.__name__ if isinstance(value, ModuleType) else value.__module__
             if name in sys.modules and name != "__main__" and (name == self._caller or not _importable(name)):
@@ -71,6 +79,21 @@ def _by_value(module: ModuleType) -> Iterator[None]:
         yield
     finally:
         cloudpickle.unregister_pickle_by_value(module)
+
+
+def _is_loose_extension(module: ModuleType | None) -> bool:
+    """Such as `torch.utils.cpp_extension.load_inline` builds."""
+    if module is None or not str(vars(module).get("__file__")).endswith(".so"):
+        return False
+    return not _found(module.__name__.partition(".")[0], tuple(sys.path))
+
+
+@cache
+def _load_extension(name: str, file: str) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(name, file)
+    assert spec is not None and spec.loader is not None
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
 
 
 def _importable(name: str) -> bool:

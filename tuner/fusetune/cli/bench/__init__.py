@@ -85,6 +85,8 @@ def bench(
             _kernels(session, context, words, kernels, configs, against)
         else:
             session.run_target(str(target), flags, against)
+    except FusetuneError as error:  # 1 is kept for a regression
+        raise InputError(str(error)) from None
     finally:  # what was measured is shown, whatever stopped the rest
         if session.reports:
             if path is not None:
