@@ -88,7 +88,11 @@ BROKEN = {
     "half a table": lambda _: (200, {}, NEW.dumps().encode()[:-30]),
     "a proxy's page": lambda _: (200, {}, b"<html>"),
     "bad gzip": lambda _: (200, {"Content-Encoding": "gzip"}, b"not gzip"),
-    "a gzip bomb": lambda _: (200, {"Content-Encoding": "gzip"}, gzip.compress(b" " * 2**24 + NEW.dumps().encode())),
+    "a gzip bomb": lambda _: (
+        200,
+        {"Content-Encoding": "gzip"},
+        gzip.compress(b" " * 2**24 + NEW.dumps().encode(), mtime=0),
+    ),
     "a trickle": lambda _: (200, {}, trickle()),
 }
 

@@ -22,9 +22,9 @@ CASES = {
     "sweeps.yaml": lambda: f"kernel: rope\naxes: {{batch: {list(range(1, 20_000))}}}\nsweeps: [{'{},' * 20_000}]",
     "deep.json": lambda: "[" * 1_000_000,
     "wide.json": lambda: "[" + "[]," * 2_000_000 + "[]]",
-    "bomb.csv": lambda: gzip.compress(bytes(2**24), 1) * 100,
-    "rows.csv": lambda: gzip.compress(HEADER + b"\n" * 2**24, 1),
-    "cells.csv": lambda: gzip.compress(HEADER + b"," * 2**24, 1),
+    "bomb.csv": lambda: gzip.compress(bytes(2**24), 1, mtime=0) * 100,
+    "rows.csv": lambda: gzip.compress(HEADER + b"\n" * 2**24, 1, mtime=0),
+    "cells.csv": lambda: gzip.compress(HEADER + b"," * 2**24, 1, mtime=0),
 }
 # VmHWM, because ru_maxrss is inherited from the test's own process.
 PROGRAM = """

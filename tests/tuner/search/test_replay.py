@@ -65,7 +65,7 @@ def test_a_warm_file_may_hold_some_of_the_rows(tune, save):
 @pytest.mark.parametrize(
     "saved",
     [
-        gzip.compress(CLEAN.encode()),
+        gzip.compress(CLEAN.encode(), mtime=0),
         CLEAN.encode("utf-8-sig"),
         CLEAN.replace(",", "\t").encode("utf-16"),
         CLEAN.replace("\n", "\r\n"),
@@ -116,7 +116,7 @@ def test_several_implementations(save):
         (CLEAN + "8,,true,ok,1\n", "line 6: order is empty in some rows"),
         (CLEAN + "2,rows,true,ok,1\n", "line 6: this config has a row already"),
         (",".join(map(str, range(100))), "limit of 64"),
-        (gzip.compress(CLEAN.encode())[:-9], "truncated or damaged"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "truncated or damaged"),
         (b"\0\1\2", "not a text file"),
     ],
 )
