@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter
 
-from fusetune_server.api import analysis, batches, benchmarks, releases, results, rules, session
+from fusetune_server.api import analysis, batches, benchmarks, recordings, releases, results, rules, runs, session
 from fusetune_server.api.common import Failure
 
 PREFIX = "/api/v1"
@@ -14,5 +14,5 @@ router = APIRouter(
         503: {"model": Failure, "description": "The database is not available; try again."},
     },
 )
-for _module in (session, batches, results, analysis, benchmarks, rules, releases):
+for _module in (session, batches, runs, results, analysis, benchmarks, recordings, rules, releases):
     router.include_router(_module.router)

@@ -11,8 +11,8 @@ from fastapi.responses import HTMLResponse
 from fusetune_dashboards import assets
 from fusetune_dashboards.render import render
 from fusetune_server.access import Db, Reader
-from fusetune_server.pages import benchmarks, compare, explore, overview, releases, study, winners
-from fusetune_server.pages.query import PAGE_SIZE, Context, Query
+from fusetune_server.pages import benchmarks, compare, explore, overview, releases, runs, study, uncovered, winners
+from fusetune_server.pages.query import Context, Query
 
 MAX_PARAMETERS = 64
 MAX_VALUE = 1000  # characters
@@ -78,11 +78,12 @@ def benchmarks_page(store: Db, visit: Visit) -> str:
 
 @router.get("/runs")
 def runs_page(store: Db, visit: Visit) -> str:
-    def gather() -> Context:
-        pages = visit.query.pages(store.runs(limit=1).total)
-        return {"runs": store.runs(offset=pages["offset"], limit=PAGE_SIZE).items, "pages": pages}
+    return visit.show("runs", lambda: runs.gather(store, visit.query))
 
-    return visit.show("runs", gather)
+
+@router.get("/uncovered")
+def uncovered_page(store: Db, visit: Visit) -> str:
+    return visit.show("uncovered", lambda: uncovered.gather(store, visit.query))
 
 
 @router.get("/releases")

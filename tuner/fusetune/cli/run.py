@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fusetune.cli.common import DEFAULT_DB, Json, print_json, say
+from fusetune.cli.labels import Labels, parse_labels
 from fusetune.cli.outputs import check_output, warn_of_suffix
 from fusetune.cli.planning import (
     ANY_FLAG,
@@ -85,6 +86,7 @@ def run(
     server: Annotated[
         str | None, typer.Option(envvar="FUSETUNE_SERVER", metavar="URL", help="Also send trials to this server.")
     ] = None,
+    labels: Labels = None,
     as_json: Json = False,
 ) -> None:
     """Find the fastest correct config for each problem of a sweep. The same command resumes it."""
@@ -116,6 +118,7 @@ def run(
             seed=(plan.seed or 0) if seed is None else parsing.parse_seed(seed),
             deadline=math.inf if seconds is None else began + seconds - min(_CLOSING_SECONDS, seconds / 10),
             command=_command(words, kernels, model, shard),
+            labels=parse_labels(labels),
         )
         jobs, devices = plan.jobs, parsing.split_list((device or "").lower())
         if share:

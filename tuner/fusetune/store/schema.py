@@ -203,4 +203,25 @@ tokens = Table(
     Column("revoked", Double),
 )
 
+sign_ins = Table(
+    "sign_ins",
+    metadata,
+    Column("hash", _Text, primary_key=True),  # of the key in the browser's cookie
+    _required("token_hash", _Text, ForeignKey("tokens.hash"), index=True),
+    _required("expires", Double),
+)
+
+# What jobs called, as they handed it in.
+recordings = Table(
+    "recordings",
+    metadata,
+    Column("id", _Text, primary_key=True),
+    _required("seq", BigInteger, index=True),
+    _required("name", _Text),
+    _required("who", _Text),
+    _required("created", Double),
+    _required("summary", _Text),  # JSON: what a page needs
+    _required("body", LargeBinary),  # zlib: the recording's lines
+)
+
 deliveries = Table("deliveries", metadata, Column("destination", _Text, primary_key=True), _required("seq", BigInteger))

@@ -21,8 +21,10 @@ from fusetune.store.filters import matching
 from fusetune.store.history import History
 from fusetune.store.ingest import ingest
 from fusetune.store.outbox import Outbox
+from fusetune.store.recordings import Recordings
 from fusetune.store.releases import Releases
 from fusetune.store.rules import Rules
+from fusetune.store.sign_ins import SignIns
 from fusetune.store.tokens import Tokens
 from fusetune.store.types import (
     SILENT_SECONDS,
@@ -63,7 +65,8 @@ class Store:
         self._database, self.name = database, database.name
         self.rules, self.releases = Rules(database), Releases(database)
         self.tokens, self.outbox = Tokens(database), Outbox(database)
-        self.benchmarks = Benchmarks(database)
+        self.benchmarks, self.recordings = Benchmarks(database), Recordings(database)
+        self.sign_ins = SignIns(database)
         self._catalog, self._refreshing = Catalog(), threading.Lock()
         self._histories: dict[str, History] = {}
         self._quiet_runs: set[str] = set()

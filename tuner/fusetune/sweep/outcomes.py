@@ -1,7 +1,7 @@
 """A sweep's settings, progress callbacks and results."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol, Self
 
@@ -24,6 +24,7 @@ class Settings:
     seed: int = 0
     deadline: float = math.inf  # by time.monotonic()
     command: str = ""
+    labels: Mapping[str, str] = field(default_factory=dict)
 
     def trials_for(self, job: Job) -> float:
         return self.trials or job.trials or (math.inf if self.strategy == "exhaustive" else DEFAULT_TRIALS)

@@ -26,3 +26,17 @@ def upgrade() -> None:
         "comparisons",
         ["series_id", "sha", "dirty", "point_id", "noisy", "committed", "created"],
     )
+    op.create_table(
+        "sign_ins",
+        sa.Column("hash", sa.Text, primary_key=True),
+        sa.Column("token_hash", sa.Text, sa.ForeignKey("tokens.hash"), nullable=False, index=True),
+        sa.Column("expires", sa.Double, nullable=False),
+    )
+    op.create_table(
+        "recordings",
+        sa.Column("id", sa.Text, primary_key=True),
+        sa.Column("seq", sa.BigInteger, nullable=False, index=True),
+        *(sa.Column(name, sa.Text, nullable=False) for name in ("name", "who", "summary")),
+        sa.Column("created", sa.Double, nullable=False),
+        sa.Column("body", sa.LargeBinary, nullable=False),
+    )

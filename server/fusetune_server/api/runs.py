@@ -1,0 +1,5 @@
+"""Runs, and retracting them."""
+
+from fastapi import APIRouter
+
+router = APIRouter()
