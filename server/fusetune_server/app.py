@@ -11,15 +11,23 @@ from fastapi import FastAPI
 from fastapi.middleware.gzip import GZipMiddleware
 
 from fusetune.store import Store
-from fusetune_server import api, errors, pages
+from fusetune_server import api, errors, pages, prefix
 from fusetune_server.access import Sessions
 from fusetune_server.guards import Guards
 
 BATCHES_AT_ONCE = 4  # being parsed and stored; the rest wait unread, which bounds memory and leaves threads for pages
 
 
-def create_app(store: Store, *, public: bool = False) -> FastAPI:
-    """`public` says that other machines can connect, so that a caller always needs a token."""
+def check_root_path(given: str) -> str:
+    """The prefix in its one spelling. Raises InputError if the application cannot be served under it."""
+    return prefix.normalize(given, [api.PREFIX, "/metrics", *(getattr(r, "path", "") for r in pages.router.routes)])
+
+
+def create_app(store: Store, *, public: bool = False, root_path: str = "") -> FastAPI:
+    """`public` says that other machines can connect, so that a caller always needs a token.
+
+    `root_path` is the prefix that a proxy serves the application under. Requests may come with it or without it.
+    """
 
     @contextlib.asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
@@ -43,6 +51,7 @@ def create_app(store: Store, *, public: bool = False) -> FastAPI:
     errors.install(app)
     app.add_middleware(GZipMiddleware, compresslevel=1)
     app.add_middleware(Guards)
+    app.add_middleware(prefix.Prefix, prefix=check_root_path(root_path))
     return app
 
 

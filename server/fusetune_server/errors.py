@@ -13,6 +13,7 @@ from starlette.requests import ClientDisconnect
 from fusetune.store import Conflict, NotFound, StoreError
 from fusetune_core.errors import InputError
 from fusetune_server import pages
+from fusetune_server.prefix import route_path
 
 _log = logging.getLogger("uvicorn.error")
 
@@ -45,10 +46,11 @@ def install(app: FastAPI) -> None:
 def _answer(request: Request, status: int, message: str, headers: Mapping[str, str] | None = None) -> Response:
     message = message.encode(errors="backslashreplace").decode()
     path, query = request.scope["path"], request.scope["query_string"].decode(errors="replace")
-    if path.startswith("/api/"):
+    if route_path(request.scope).startswith("/api/"):
         return JSONResponse({"detail": message}, status, headers)
     if status == 401:
-        return RedirectResponse(f"/login?{urlencode({'next': path + f'?{query}' * bool(query)})}", 303)
+        wanted = urlencode({"next": f"{path}?{query}" if query else path})
+        return RedirectResponse(f"{request.scope['root_path']}/login?{wanted}", 303)
     page: Response = pages.error_page(request, status, message)
     page.headers.update(headers or {})
     return page

@@ -8,6 +8,7 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from fusetune.store import wire
+from fusetune_server.prefix import route_path
 
 MAX_BODY_BYTES = 64 * 2**10  # for all but a batch of trials
 BATCH_PATH = "/api/v1/batches"
@@ -36,7 +37,7 @@ class Guards:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        limit = wire.MAX_BYTES if scope["path"] == BATCH_PATH else MAX_BODY_BYTES
+        limit = wire.MAX_BYTES if route_path(scope) == BATCH_PATH else MAX_BODY_BYTES
         received = 0
 
         async def counted() -> Message:

@@ -13,18 +13,19 @@ from fusetune.select import review
 from fusetune.store import Store, open_store
 from fusetune_core.errors import FusetuneError, InputError
 from fusetune_server.access import is_loopback
-from fusetune_server.app import create_app
+from fusetune_server.app import check_root_path, create_app
 
 
-def serve(db: str, host: str, port: int, announce: Callable[[str], None]) -> None:
+def serve(db: str, host: str, port: int, announce: Callable[[str], None], *, root_path: str = "") -> None:
     """Runs until SIGINT or SIGTERM. The port accepts connections by the time that `announce` is called."""
+    root_path = check_root_path(root_path)
     family, address = _resolve(host, port)
     public = not is_loopback(address[0])
     with contextlib.ExitStack() as stack:
         listener = stack.enter_context(_bind(family, address))  # first, so that a port in use creates no database
         store = stack.enter_context(_open(db, address[0]) if public else open_store(db, create=True))
         config = uvicorn.Config(
-            create_app(store, public=public),
+            create_app(store, public=public, root_path=root_path),
             log_level="warning",
             server_header=False,
             ws="none",
@@ -39,6 +40,7 @@ def serve(db: str, host: str, port: int, announce: Callable[[str], None]) -> Non
         signal.signal(signal.SIGTERM, _stop)  # uvicorn raises the signal again once it has stopped
         name, port = listener.getsockname()[:2]
         url = f"http://[{name}]:{port}" if family == socket.AF_INET6 else f"http://{name}:{port}"
+        url += f"{root_path}/" if root_path else ""  # `load_configs` tells a server from a file by the last slash
         access = "a token is needed" if store.tokens.all() else "for this machine only"
         announce(f"Serving {url} ({access}). Ctrl-C stops it.")
         uvicorn.Server(config).run([listener])

@@ -20,18 +20,26 @@ def make_token(db, name, role):
 
 
 class Server:
-    """`with Server(db) as server:` gives `server.url`. After `kill()`, `start()` brings it back on the same port."""
+    """`with Server(db) as server:` gives `server.url`. After `kill()`, `start()` brings it back on the same port.
 
-    def __init__(self, db, port=0):
-        self.db, self.port, self.process = str(db), port, None
+    With `root_path="/team/tuning"`, `url` ends in that prefix and `origin` does not.
+    """
+
+    def __init__(self, db, port=0, root_path=""):
+        self.db, self.port, self.root_path, self.process = str(db), port, root_path, None
         self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
 
     @property
-    def url(self):
+    def origin(self):
         return f"http://127.0.0.1:{self.port}"
+
+    @property
+    def url(self):
+        return self.origin + self.root_path
 
     def start(self):
         command = [sys.executable, "-m", "fusetune", "serve", "--db", self.db, "--port", str(self.port)]
+        command += ["--root-path", self.root_path]
         self.process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=self._log, text=True)
         found = re.search(r"http://127\.0\.0\.1:(\d+)", self.process.stdout.readline())
         if not found:

@@ -44,7 +44,10 @@ def sign_in(body: SignIn, request: Request, response: Response, store: Db) -> Ca
     https = request.url.scheme == "https" or request.headers.get("origin", "").startswith("https:")
     key = request.app.state.sessions.begin(token_digest)
     # Lax, so that a link in a chat opens its page. No GET changes anything, and Guards checks where writes come from.
-    response.set_cookie(cookie_name(request), key, SESSION_SECONDS, secure=https, httponly=True, samesite="lax")
+    path = request.scope["root_path"] or "/"
+    response.set_cookie(
+        cookie_name(request), key, SESSION_SECONDS, path=path, secure=https, httponly=True, samesite="lax"
+    )
     return caller
 
 
@@ -52,4 +55,4 @@ def sign_in(body: SignIn, request: Request, response: Response, store: Db) -> Ca
 async def sign_out(request: Request, response: Response) -> None:
     """Ends the cookie's session."""
     request.app.state.sessions.end(request.cookies.get(cookie_name(request), ""))
-    response.delete_cookie(cookie_name(request))
+    response.delete_cookie(cookie_name(request), path=request.scope["root_path"] or "/")
