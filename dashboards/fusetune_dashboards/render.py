@@ -2,7 +2,7 @@
 
 import base64
 import hashlib
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import jinja2
@@ -12,12 +12,13 @@ from fusetune_dashboards import units
 from fusetune_dashboards.assets import asset
 
 
-def render(template: str, context: dict[str, Any]) -> str:
-    return _environment().get_template(f"{template}.html").render(context)
+def render(template: str, context: dict[str, Any], root: str = "") -> str:
+    """`root` is the path under which the pages are served. Templates and macros write links as `{{ root }}/winners`."""
+    return _environment(root).get_template(f"{template}.html").render(context)
 
 
-def _served(name: str) -> str:
-    return f"/static/{name}?v={asset(name).version}"
+def _served(root: str, name: str) -> str:
+    return f"{root}/static/{name}?v={asset(name).version}"
 
 
 def _embedded(name: str) -> str:
@@ -36,7 +37,7 @@ def _script_hashes(*names: str) -> str:
 
 
 @cache
-def _environment() -> jinja2.Environment:
+def _environment(root: str) -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("fusetune_dashboards"),
         autoescape=True,
@@ -47,7 +48,8 @@ def _environment() -> jinja2.Environment:
     )
     shown = (units.ago, units.bandwidth, units.count, units.duration, units.moment, units.ratio, spell)
     environment.filters |= {function.__name__: function for function in shown}
-    called = (_served, _embedded, _source, _script_hashes, units.interval)
+    called = (_embedded, _source, _script_hashes, units.interval)
     environment.globals |= {function.__name__.lstrip("_"): function for function in called}
+    environment.globals |= {"root": root, "served": partial(_served, root)}
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return environment

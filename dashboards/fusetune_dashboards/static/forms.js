@@ -1,6 +1,11 @@
 // Filters go to the URL. Writes go to the JSON API, from forms such as <form data-api="POST /api/v1/pins">.
 (() => {
-  const FOCUS = "fusetune-focus";
+  const { root } = document.body.dataset;
+  const FOCUS = `fusetune-focus${root}`; // servers under other prefixes share the origin's storage
+  const NOTE = `fusetune-note${root}`;
+
+  // Behind a proxy, only the browser knows the address that reaches the server.
+  document.querySelectorAll("[data-origin]").forEach((element) => (element.textContent = location.origin));
 
   function applyFilters(form, changed) {
     const query = new URLSearchParams();
@@ -47,7 +52,7 @@
     let response;
     try {
       const headers = { "Content-Type": "application/json" };
-      response = await fetch(path, { method, headers, body: method === "DELETE" ? undefined : JSON.stringify(body) });
+      response = await fetch(root + path, { method, headers, body: method === "DELETE" ? undefined : JSON.stringify(body) });
     } catch {
       return "The server did not answer. Reload to see whether this was saved.";
     }
@@ -58,12 +63,12 @@
   }
 
   function go(url, note) {
-    if (note) sessionStorage.setItem("fusetune-note", note);
+    if (note) sessionStorage.setItem(NOTE, note);
     url ? location.assign(url) : location.reload();
   }
   const note = document.querySelector("[name=note]");
-  if (note) note.value = sessionStorage.getItem("fusetune-note") ?? "";
-  sessionStorage.removeItem("fusetune-note");
+  if (note) note.value = sessionStorage.getItem(NOTE) ?? "";
+  sessionStorage.removeItem(NOTE);
 
   document.addEventListener("submit", async (event) => {
     const form = event.target;

@@ -35,7 +35,7 @@
   }
 
   async function update() {
-    const { revision, release } = JSON.parse(await get("/api/v1/revision"));
+    const { revision, release } = JSON.parse(await get(`${document.body.dataset.root}/api/v1/revision`));
     if (`${revision}/${release ?? 0}` === marker && Date.now() - refreshed < REFRESH_MS) return;
     const page = new DOMParser().parseFromString(await get(location.href), "text/html");
     const regions = [...page.querySelectorAll("[data-live]")];

@@ -23,8 +23,9 @@ def summaries(catalog: Catalog) -> list[Summary]:
 def gather(store: Store, query: Query) -> Context:
     now = {"running": store.runs(running=True, limit=MAX_RUNNING).items, "latest": store.releases.latest()}
     catalog = store.catalog()
+    totals = catalog.remember(("overview", query.root), lambda: of(catalog, query))
     benchmarks = set() if catalog.rows else {each.benchmark for each in store.benchmarks.series()}
-    return now | {"overview": catalog.remember("overview", lambda: of(catalog, query)), "benchmarks": len(benchmarks)}
+    return now | {"overview": totals, "benchmarks": len(benchmarks)}
 
 
 def of(catalog: Catalog, query: Query) -> Context:

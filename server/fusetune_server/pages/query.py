@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import urlencode
 
@@ -35,6 +35,7 @@ class Query:
     path: str = ""  # none in a report, whose links have nowhere to go
     values: Mapping[str, str] = field(default_factory=dict)
     anchors: Collection[str] = ()  # the studies that a report shows
+    root: str = ""  # the prefix that links add to a path
 
     def __getitem__(self, name: str) -> str:
         return self.values.get(name, "")
@@ -42,7 +43,7 @@ class Query:
     @property
     def key(self) -> tuple[object, ...]:
         """Equal for requests that ask for the same page."""
-        return self.path, *self.values.items()
+        return self.root, self.path, *self.values.items()
 
     def one_of(self, name: str, known: Collection[str], default: str = "") -> str:
         if self[name] and self[name] not in known:
@@ -51,14 +52,14 @@ class Query:
 
     def changed(self, changes: Mapping[str, object]) -> "Query":
         merged = {**self.values, **{name: exact(value) for name, value in changes.items()}}
-        return Query(self.path, {name: value for name, value in merged.items() if value})
+        return replace(self, values={name: value for name, value in merged.items() if value})
 
     def link(self, path: str | None = None, /, **changes: object) -> str:
         """This page with other values, or another page with only the values given."""
         if not self.path:
             return ""
         values = (self if path is None else Query()).changed(changes).values
-        return (path or self.path) + f"?{urlencode(values)}" * bool(values)
+        return self.root + (path or self.path) + f"?{urlencode(values)}" * bool(values)
 
     def study(self, id_: str) -> str:
         return f"#study-{id_}" if id_ in self.anchors else self.link(f"/studies/{id_}")

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from http import HTTPStatus
 from typing import Annotated
+from urllib.parse import quote, urlencode
 
 from fastapi import APIRouter, Depends, HTTPException, Request, Response
 from fastapi.responses import HTMLResponse
@@ -20,6 +21,11 @@ MAX_VALUE = 1000  # characters
 router = APIRouter(default_response_class=HTMLResponse)
 
 
+def _root(request: Request) -> str:
+    """The prefix under which the server is mounted, as it is written in a link."""
+    return quote(request.scope.get("root_path", ""))
+
+
 class _Visit:
     """One signed-in request for a page."""
 
@@ -27,7 +33,8 @@ class _Visit:
         values = {name: value for name, value in request.query_params.items() if value}
         if len(values) > MAX_PARAMETERS or any(max(map(len, pair)) > MAX_VALUE for pair in values.items()):
             raise HTTPException(400, f"a page takes up to {MAX_PARAMETERS} parameters of {MAX_VALUE:,} characters")
-        self.query, self._store, self._caller = Query(request.scope["path"], values), store, caller
+        path = request.scope["path"].removeprefix(request.scope.get("root_path", "")) or "/"
+        self.query, self._store, self._caller = Query(path, values, root=_root(request)), store, caller
 
     def show(self, template: str, gather: Callable[[], Context]) -> str:
         """The marker is read first, so that whatever arrives while the page is built makes it refresh."""
@@ -36,9 +43,9 @@ class _Visit:
             "marker": f"{self._store.revision()}/{latest.number if latest else 0}",
             "visitor": self._caller,
             "may_publish": self._caller.may("publish"),
-            "carried": self.query.link("/", **self.query.scope).removeprefix("/"),
+            "carried": f"?{urlencode(self.query.scope)}" * bool(self.query.scope),
         }
-        return render(template, shared | gather())
+        return render(template, shared | gather(), self.query.root)
 
 
 Visit = Annotated[_Visit, Depends()]
@@ -93,17 +100,17 @@ def releases_page(store: Db, visit: Visit) -> str:
 
 @router.get("/releases/{reference}")
 def release_page(reference: str, request: Request, store: Db, visit: Visit) -> str:
-    origin = {"origin": str(request.base_url)}
+    origin = {"origin": f"{request.url.scheme}://{request.url.netloc}"}
     return visit.show("release", lambda: releases.gather_one(store, reference, visit.query) | origin)
 
 
 @router.get("/login")
 def login_page(request: Request) -> str:
     """Leads only to a path on this server. Browsers read `//` and `/\\` as another host, and drop tabs and newlines."""
-    wanted = request.query_params.get("next", "")
-    return render(
-        "login", {"visitor": None, "destination": wanted if re.fullmatch(r"/(?![/\\])[ -~]*", wanted) else "/"}
-    )
+    root, wanted = _root(request), request.query_params.get("next", "")
+    path = wanted.removeprefix(root) if wanted.startswith(f"{root}/") else wanted
+    destination = root + (path if re.fullmatch(r"/(?![/\\])[ -~]*", path) else "/")
+    return render("login", {"visitor": None, "destination": destination}, root)
 
 
 @router.get("/static/{name}")
@@ -120,4 +127,4 @@ def error_page(request: Request, status: int, message: str) -> Response:
     title = HTTPStatus(status).phrase
     text = "There is nothing at this address." if message == title == "Not Found" else message
     context = {"visitor": getattr(request.state, "caller", None), "status": status, "title": title, "message": text}
-    return HTMLResponse(render("error", context), status)
+    return HTMLResponse(render("error", context, _root(request)), status)
