@@ -69,7 +69,7 @@ class Database:
             with self.write() as connection:  # a standby or a reader's role is found now, not after the first trial
                 connection.exec_driver_sql("UPDATE clock SET seq = seq WHERE false")
 
-    def has_benchmarks(self, connection: Connection) -> bool:
+    def is_current(self, connection: Connection) -> bool:
         """Whether the table of comparisons exists. A writer may add it while a reader has the database open."""
         return self._current or versions.stored_version(connection, self.name) != "0001"
 

@@ -51,7 +51,7 @@ class Outbox:
         with self._database.read() as connection:
             cursor, c = _cursor(connection, destination), comparisons.c
             counts = [select(func.count()).where(trials.c.seq > cursor.others)]
-            if self._database.has_benchmarks(connection):
+            if self._database.is_current(connection):
                 counts.append(select(func.sum(c.trials)).where(c.seq > cursor.comparisons))
             return sum(int(connection.scalar(query) or 0) for query in counts)
 
@@ -77,7 +77,7 @@ class Outbox:
     def _next(self, connection: Connection, cursor: Cursor, limit: int) -> OutgoingBatch | None:
         if found := _after(connection, cursor.others, limit):
             return OutgoingBatch(found[0], cursor._replace(others=found[1]))
-        if self._database.has_benchmarks(connection) and (found := _compared(connection, cursor.comparisons, limit)):
+        if self._database.is_current(connection) and (found := _compared(connection, cursor.comparisons, limit)):
             return OutgoingBatch(found[0], cursor._replace(comparisons=found[1]))
         return None
 
