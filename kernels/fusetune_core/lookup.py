@@ -3,16 +3,18 @@
 import heapq
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from operator import add
 from typing import Any
 
 from fusetune_core.table import Ban, Entry, Table
-from fusetune_core.types import Config, Device, Problem
+from fusetune_core.types import Config, Device, Params, Problem
 
 MAX_DISTANCE = 4.0  # doublings, summed over the sizes
+
+Added = Callable[[str], Params]  # from an implementation's name to its space's `added`
 
 
 def _doublings(x: float, y: float) -> float:
@@ -40,8 +42,41 @@ def distance_to(problem: Problem, stored: Problem) -> float:
     return 0.0 if problem == stored else distance(_only(problem, _axis_names(stored)), stored)
 
 
+class Bans:
+    """The bans that hold on any of `devices`."""
+
+    def __init__(self, bans: Iterable[Ban], devices: Collection[Device]) -> None:
+        self._problems: dict[tuple[str, str], dict[Config, list[Problem | None]]] = defaultdict(dict)
+        for ban in bans:
+            if ban.device is None or ban.device in devices:
+                self._problems[ban.kernel, ban.config.implementation].setdefault(ban.config, []).append(ban.problem)
+
+    def cover(self, problem: Problem, config: Config, *, nearest: bool = False, added: Added | None = None) -> bool:
+        """A ban on one problem also applies at its other sizes, if the config came from the `nearest` shape.
+
+        With `added`, a config from before its space gained a parameter is the same as one that names the implied value.
+        """
+        for banned in self._problems_of(problem.kernel, config, added):
+            if banned is None:
+                return True
+            named = _only(problem, _axis_names(banned))
+            if named == banned or (nearest and named.family == banned.family):
+                return True
+        return False
+
+    def _problems_of(self, kernel: str, config: Config, added: Added | None) -> Iterator[Problem | None]:
+        by_config = self._problems.get((kernel, config.implementation), {})
+        if by_config and added and (implied := added(config.implementation)):
+            whole = {**implied, **config.params}
+            for banned, problems in by_config.items():
+                if {**implied, **banned.params} == whole:
+                    yield from problems
+        else:
+            yield from by_config.get(config, ())
+
+
 class _Family:
-    """Entries that differ only in their sizes, in the table's order."""
+    """Entries that differ only in their sizes: the last layer's first, and each layer's in its table's order."""
 
     def __init__(self) -> None:
         self.by_sizes: dict[object, Entry] = {}
@@ -69,12 +104,16 @@ class _Family:
 
 
 class Index:
-    """One device's part of a table, arranged for lookup."""
+    """One device's part of a table, arranged for lookup. Of several tables, a later one's entry is tried first."""
 
-    def __init__(self, table: Table, device: Device) -> None:
+    def __init__(self, table: Table | Sequence[Table], device: Device) -> None:
+        layers = [table] if isinstance(table, Table) else table
         self._families: dict[object, _Family] = defaultdict(_Family)
-        for entry in table.by_device.get(device, ()):
-            self._families[entry.problem.family].by_sizes[entry.problem.sizes] = entry
+        self._beneath: dict[Problem, list[Entry]] = {}  # earlier layers' entries, where a later one has one too
+        for layer in reversed(layers):
+            for entry in layer.by_device.get(device, ()):
+                if self._families[entry.problem.family].by_sizes.setdefault(entry.problem.sizes, entry) is not entry:
+                    self._beneath.setdefault(entry.problem, []).append(entry)
         axes = defaultdict(set)
         for family in self._families.values():
             problem = next(iter(family.by_sizes.values())).problem
@@ -82,25 +121,32 @@ class Index:
         self._axes = {
             kernel: sorted(sets, key=lambda names: (-len(names), sorted(names))) for kernel, sets in axes.items()
         }
-        self._bans: dict[tuple[str, Config], list[Ban]] = defaultdict(list)
-        for ban in table.bans:
-            if ban.device in (None, device):
-                self._bans[ban.kernel, ban.config].append(ban)
+        self._bans = Bans((ban for layer in layers for ban in layer.bans), [device])
 
     def __bool__(self) -> bool:
         return bool(self._families)
 
     def find(
-        self, problem: Problem, valid: Callable[[Config], bool] = lambda _: True, *, repeatable_only: bool = False
+        self,
+        problem: Problem,
+        valid: Callable[[Config], bool] = lambda _: True,
+        *,
+        repeatable_only: bool = False,
+        added: Added | None = None,
+        bans: Bans | None = None,
     ) -> Entry | None:
-        """Returns the exact entry, else the nearest usable one within MAX_DISTANCE, else None for the default."""
-        invalid = set()
-        for entry, nearest in self._candidates(problem):
-            if entry.config in invalid or (repeatable_only and not entry.repeatable):
-                continue
-            if not self.banned(problem, entry.config, nearest=nearest) and valid(entry.config):
-                return entry
-            invalid.add(entry.config)
+        """Returns the exact entry, else the nearest usable one within MAX_DISTANCE, else None for the default.
+
+        `bans` take the place of this device's own, for a call on another device.
+        """
+        invalid, banned = set(), (bans or self._bans).cover
+        for top, nearest in self._candidates(problem):
+            for entry in (top, *self._beneath.get(top.problem, ())) if self._beneath else (top,):
+                if entry.config in invalid or (repeatable_only and not entry.repeatable):
+                    continue
+                if not banned(problem, entry.config, nearest=nearest, added=added) and valid(entry.config):
+                    return entry
+                invalid.add(entry.config)
         return None
 
     def _candidates(self, problem: Problem) -> Iterator[tuple[Entry, bool]]:
@@ -121,12 +167,5 @@ class Index:
         own = _axis_names(problem)
         yield from (_only(problem, names) for names in self._axes.get(problem.kernel, ()) if names < own)
 
-    def banned(self, problem: Problem, config: Config, *, nearest: bool = False) -> bool:
-        """A ban on one problem also applies at its other sizes, if the config came from the `nearest` shape."""
-        for ban in self._bans.get((problem.kernel, config), ()):
-            if ban.problem is None:
-                return True
-            named = _only(problem, _axis_names(ban.problem))
-            if named == ban.problem or (nearest and named.family == ban.problem.family):
-                return True
-        return False
+    def banned(self, problem: Problem, config: Config, *, nearest: bool = False, added: Added | None = None) -> bool:
+        return self._bans.cover(problem, config, nearest=nearest, added=added)

@@ -1,6 +1,5 @@
 """`fusetune.verify`: does a table make the user's own step faster?"""
 
-import os
 import statistics
 import threading
 import time
@@ -14,9 +13,10 @@ import torch
 import fusetune_kernels as fk
 from fusetune.stats.statistics import Interval, ratio_interval
 from fusetune_core.errors import InputError
-from fusetune_core.table import Table
+from fusetune_core.types import Device
 from fusetune_kernels.kernel import Launch
 from fusetune_kernels.runtime import dispatch, tables
+from fusetune_kernels.runtime.reading import Sources
 
 FEWEST_PAIRS = 8  # with fewer, no interval can exclude 1
 
@@ -47,9 +47,12 @@ class Verification:
         )
 
 
-def verify(step: Callable[[], object], table: str | os.PathLike[str] | Table, *, pairs: int = 15) -> Verification:
+def verify(
+    step: Callable[[], object], table: Sources, *, pairs: int = 15, entries_from: str | Device | None = None
+) -> Verification:
     """Times `step()` with the table and with none, in turn, and leaves the loaded table as it was.
 
+    `table`, which may be a list of layers, and `entries_from` are as for `load_configs`.
     `step` is called about 3 times for each of the `pairs`, the same number on every rank. It should do the same work
     each time. The first call after each change of table is not timed, since it looks its configs up again.
     """
@@ -59,10 +62,10 @@ def verify(step: Callable[[], object], table: str | os.PathLike[str] | Table, *,
         raise InputError(f"pairs must be at least {FEWEST_PAIRS}, or no difference could ever show")
     before = tables.loaded()
     try:
-        tables.install(table) if isinstance(table, Table) else fk.load_configs(table)
+        fk.load_configs(table, entries_from=entries_from)
         sides, times = (None, tables.loaded()), (list[float](), list[float]())
         if sides[1] is None:
-            raise InputError("verify needs a table: a file, a URL or a Table")
+            raise InputError("verify needs a table: a file, a URL, a Table or a list of those")
         calls, share = _profile(step)
         # In the order 1 0, 0 1, 1 0, so that drift favours neither.
         for side in (side for pair in range(pairs) for side in ((1, 0), (0, 1))[pair % 2]):

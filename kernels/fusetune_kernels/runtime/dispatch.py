@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from fusetune_core.errors import InputError
+from fusetune_core.layers import Layers, devices_of, listed_devices
 from fusetune_core.lookup import distance_to
-from fusetune_core.types import Config, Device, Problem
+from fusetune_core.sources import ENTRIES_FROM
+from fusetune_core.types import Config, Device, Params, Problem
 from fusetune_kernels._torch_compat import autocasting, deterministic
 from fusetune_kernels.runtime import tables
 from fusetune_kernels.runtime.devices import describe_device
+from fusetune_kernels.runtime.rescaling import rescaled
 from fusetune_kernels.runtime.safeguards import safeguards
 from fusetune_kernels.runtime.tensors import tensors_among
 from fusetune_kernels.runtime.tracing import Call, observers, report
@@ -117,19 +121,37 @@ def choices(kernel: Kernel, problem: Problem, device: Device) -> list[Call]:
     loaded = tables.loaded()
     if loaded is None:
         return defaults
-    index = loaded.index(device)
-    defaults.sort(key=lambda call: index.banned(problem, call.config))
-    entry = index.find(problem, lambda c: kernel.accepts(problem, device, c), repeatable_only=deterministic())
-    if entry is None:
+    if not loaded.serves(device) and device.kind != "meta":
+        _warn_of_no_entries(loaded, device)
+
+    def added(implementation: str) -> Params:
+        space = kernel.spaces(problem, device).get(implementation)
+        return {} if space is None else space.added
+
+    bans, valid = loaded.bans(device), partial(kernel.accepts, problem, device)
+    defaults.sort(key=lambda call: bans.cover(problem, call.config, added=added))
+    rescale = partial(rescaled, kernel, problem, device)
+    found = loaded.find(problem, device, valid, repeatable_only=deterministic(), added=added, rescale=rescale)
+    if found is None:
         return defaults
+    entry, config, table = found
     if changes := kernel.changes_since(entry.environment, device):
         warn_once(
-            (kernel.name, entry.environment),
-            f"{loaded.name} is stale: it was tuned for {kernel.name} in another environment ({changes}). "
+            (table, kernel.name, entry.environment),
+            f"{table} is stale: it was tuned for {kernel.name} in another environment ({changes}). "
             "Its configs are used where they are still valid; `tune run` refreshes them",
         )
-    chosen = Call(problem, entry.config, "nearest" if distance_to(problem, entry.problem) else "exact", device)
-    return [chosen, *(call for call in defaults if call.config != entry.config)]
+    source = "nearest" if distance_to(problem, entry.problem) else "exact"
+    chosen = Call(problem, config, source, device, table, None if entry.device == device else entry.device)
+    return [chosen, *(call for call in defaults if call.config != config)]
+
+
+def _warn_of_no_entries(loaded: Layers, device: Device) -> None:
+    held = listed_devices(loaded.layers)
+    message = f"{loaded.name} has nothing for {device}, so the defaults apply. It holds: {held}"
+    if any(other.kind == device.kind for other in devices_of(loaded.layers)):
+        message += f". To use another device's entries, name it in load_configs(entries_from=...) or {ENTRIES_FROM}"
+    warn_once(device, message)
 
 
 @contextlib.contextmanager

@@ -9,12 +9,18 @@ from fusetune_core.types import Config, Device, Problem
 
 @dataclass(frozen=True)
 class Call:
-    """One kernel call. `source` is "exact", "nearest" or "default"."""
+    """One kernel call. `source` is "exact", "nearest" or "default".
+
+    `table` names the table, or the layer, whose entry gave the config. `entries_from` is that entry's device, if it is
+    not the call's own.
+    """
 
     problem: Problem
     config: Config
     source: str
     device: Device
+    table: str | None = None
+    entries_from: Device | None = None
 
 
 observers: list[Callable[[Call], None]] = []

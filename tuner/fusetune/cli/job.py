@@ -6,6 +6,7 @@ import signal
 import subprocess
 import warnings
 from collections import Counter
+from itertools import chain
 from typing import Annotated
 
 import typer
@@ -13,7 +14,9 @@ import typer
 from fusetune.cli.common import DEFAULT_DB, say
 from fusetune.cli.outputs import check_output
 from fusetune_core.errors import InputError, unknown
+from fusetune_core.layers import Layer, find_device
 from fusetune_core.shapes import read_recording
+from fusetune_core.sources import CONFIGS, ENTRIES_FROM, is_url, join_sources, split_sources
 from fusetune_core.startup import ON_MISS, hook_children
 from fusetune_core.table import Table
 
@@ -31,7 +34,17 @@ def register(app: typer.Typer) -> None:
 def exec_(
     command: Command,
     configs: Annotated[
-        str | None, typer.Option(envvar="FUSETUNE_CONFIGS", metavar="TABLE", help="The table: a file or a URL.")
+        list[str] | None,
+        typer.Option(
+            metavar="TABLE",
+            help=f"A file or a URL. Repeat it to layer tables: a later one wins.  [env var: {CONFIGS}]",
+        ),
+    ] = None,
+    entries_from: Annotated[
+        str | None,
+        typer.Option(
+            envvar=ENTRIES_FROM, metavar="DEVICE", help="Use this device's entries where the job's own has none."
+        ),
     ] = None,
     on_miss: Annotated[
         str, typer.Option(metavar="tune|first|error", help="For a launch that the table does not cover.")
@@ -43,12 +56,7 @@ def exec_(
     """
     if (rule := on_miss.strip().lower()) not in ON_MISS:
         raise unknown("--on-miss", on_miss, ON_MISS)
-    environment = dict(os.environ)
-    if configs is not None and configs.strip().lower().startswith(("http://", "https://")):
-        environment["FUSETUNE_CONFIGS"] = configs
-    elif configs is not None:
-        environment["FUSETUNE_CONFIGS"] = os.path.abspath(os.path.expanduser(configs))
-        Table.read(os.path.expanduser(configs))  # a job would only warn of a broken table, and then benchmark
+    environment = {**os.environ, **_table_variables(configs, entries_from)}
     hook_children(environment, rule)
     _require_program(command)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the command would inherit that
@@ -57,6 +65,22 @@ def exec_(
         os.execvpe(command[0], command, environment)
     except OSError as error:
         raise InputError(f"cannot run {command[0]}: {error.strerror}") from None
+
+
+def _table_variables(configs: list[str] | None, entries_from: str | None) -> dict[str, str]:
+    """Checks what it can with no network. A job would only warn of a broken table, and then benchmark."""
+    given = [split_sources(each) for each in configs or ()]
+    if not all(given):
+        raise InputError("--configs needs a file or a URL, and was given neither")
+    if entries_from is not None and not entries_from.strip():
+        raise InputError("--entries-from needs the name of a device in the table")
+    sources = list(chain(*given)) or split_sources(os.environ.get(CONFIGS, ""))
+    files = [Layer(Table.read(source), source) for source in sources if not is_url(source)]
+    if entries_from is not None and files and len(files) == len(sources):
+        find_device(entries_from, files)
+    absolute = (source if is_url(source) else os.path.abspath(os.path.expanduser(source)) for source in sources)
+    variables = {CONFIGS: join_sources(absolute), ENTRIES_FROM: entries_from}
+    return {name: value for name, value in variables.items() if value}
 
 
 def record(

@@ -3,6 +3,7 @@
 It imports neither Triton nor torch, since a script may still have variables to set for them.
 """
 
+import functools
 import importlib.machinery
 import importlib.util
 import os
@@ -31,6 +32,20 @@ def _hook(module: Any) -> None:
         return ours[0](*args, **keywords)
 
     module.Autotuner.run, module.Autotuner._fusetune_hooked = run, True
+    if "://" in os.environ.get("FUSETUNE_CONFIGS", ""):
+        _fetch_early(module.Autotuner)
+
+
+def _fetch_early(autotuner: Any) -> None:
+    """Importing ours fetches the tables. A launch must not wait for the network, so defining a kernel does it."""
+    define = autotuner.__init__
+
+    @functools.wraps(define)
+    def fetch_and_define(*args: Any, **keywords: Any) -> None:
+        _import("runtime.tables")
+        define(*args, **keywords)
+
+    autotuner.__init__ = fetch_and_define
 
 
 def _repair(module: Any) -> None:

@@ -78,9 +78,7 @@ class _Adopted(Kernel):
             table = "no table is loaded" if loaded is None else f"{loaded.name} has no usable config on {device}"
             raise FusetuneError(f"{table} for {problem}. `tune record` and `tune run` add it")
         tuner = self.tuner
-        allowed = [
-            c for c in tuner.configs if not (loaded and loaded.index(device).banned(problem, naming.params_of(c)))
-        ]
+        allowed = [c for c in tuner.configs if not (loaded and loaded.bans(device).cover(problem, naming.params_of(c)))]
         if 0 < len(allowed) < len(tuner.configs):
             tuner = copy.copy(tuner)
             tuner.configs, tuner.cache = allowed, {}
@@ -178,16 +176,7 @@ def patch_triton(on_miss: str | None = None) -> None:
     ):  # under `tune exec` it already is, perhaps inside a library's wrapper
         Autotuner.run, Autotuner._fusetune_hooked = hooked(Autotuner.run), True
     hook_children(os.environ, on_miss)
-    if _share_table not in tables.on_change:
-        tables.on_change.append(_share_table)
+    if tables.share_with_children not in tables.on_change:
+        tables.on_change.append(tables.share_with_children)
     for forget in tables.on_change:  # earlier misses were settled under the old rule
         forget()
-
-
-def _share_table() -> None:
-    """Children load the same table, if it is a file."""
-    loaded = tables.loaded()
-    if loaded is None:
-        os.environ.pop("FUSETUNE_CONFIGS", None)
-    elif os.path.isfile(loaded.name):
-        os.environ["FUSETUNE_CONFIGS"] = os.path.abspath(loaded.name)
