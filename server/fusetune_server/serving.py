@@ -11,6 +11,7 @@ import uvicorn
 
 from fusetune.select import review
 from fusetune.store import Store, open_store
+from fusetune.store.creating import open_or_create
 from fusetune_core.errors import FusetuneError, InputError
 from fusetune_server.access import is_loopback
 from fusetune_server.app import check_root_path, create_app
@@ -23,7 +24,8 @@ def serve(db: str, host: str, port: int, announce: Callable[[str], None], *, roo
     public = not is_loopback(address[0])
     with contextlib.ExitStack() as stack:
         listener = stack.enter_context(_bind(family, address))  # first, so that a port in use creates no database
-        store = stack.enter_context(_open(db, address[0]) if public else open_store(db, create=True))
+        notes: list[str] = []  # they follow the address, which scripts read from the start of the first line
+        store = stack.enter_context(_open(db, address[0]) if public else open_or_create(db, notes.append))
         config = uvicorn.Config(
             create_app(store, public=public, root_path=root_path),
             log_level="warning",
@@ -42,7 +44,7 @@ def serve(db: str, host: str, port: int, announce: Callable[[str], None], *, roo
         url = f"http://[{name}]:{port}" if family == socket.AF_INET6 else f"http://{name}:{port}"
         url += f"{root_path}/" if root_path else ""  # `load_configs` tells a server from a file by the last slash
         access = "a token is needed" if store.tokens.all() else "for this machine only"
-        announce(f"Serving {url} ({access}). Ctrl-C stops it.")
+        announce(" ".join([f"Serving {url} ({access}). Ctrl-C stops it.", *notes]))
         uvicorn.Server(config).run([listener])
 
 

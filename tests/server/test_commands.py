@@ -1,6 +1,7 @@
 """`tune serve`, `tune token` and `tune push`."""
 
 import json
+import re
 import signal
 import socket
 import subprocess
@@ -38,7 +39,25 @@ def tune(tmp_path, monkeypatch, capsys):
 def test_the_server_starts_on_an_empty_database_and_stops_quietly(tmp_path, how, status):
     with Server(tmp_path / "new.db") as server, server.client() as api:
         assert api.get(f"{server.url}/").status_code == 200
+        assert server.announced.endswith(f"Created a new, empty database at {tmp_path / 'new.db'}\n")
         assert (server.kill(how), server.log().strip()) == (status, "")
+
+
+def test_making_a_token_says_when_it_made_the_database_too(database_url, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for name in ("first", "second"):
+        cli.build()(["token", "create", name, "--db", database_url.removeprefix(f"{tmp_path}/")], standalone_mode=False)
+    printed = capsys.readouterr()
+    (place,) = re.findall(r"Created a new, empty database at (.*)", printed.err)
+    assert place == re.sub(r":\w+@(.*)\?.*", r":***@\1", database_url)
+    assert [line[:3] for line in printed.out.splitlines()] == ["ft_"] * 2
+
+
+def test_a_bad_prefix_is_refused_and_no_database_is_made(tune, tmp_path, monkeypatch):
+    assert "with no host" in tune("serve", "--port", 0, "--root-path", "https://tune.test/team", status=2)
+    monkeypatch.setenv("FUSETUNE_ROOT_PATH", "runs")
+    assert "/runs overlaps" in tune("serve", "--port", 0, status=2)
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_a_port_in_use_is_named_and_no_database_is_made(tune, tmp_path):
@@ -81,12 +100,13 @@ def test_push_sends_what_is_left_and_says_what_it_could_not(tune, monkeypatch):
         history.fill(node, 5)
     token = tune("token", "create", "node", "--role", "submit", "--db", "server.db").strip()
     assert "name the server" in tune("push", status=2)
-    with Server("server.db") as server:
+    with Server("server.db", root_path="/team/tuning") as server:
+        assert server.announced == f"Serving {server.url}/ (a token is needed). Ctrl-C stops it.\n"
         assert "set FUSETUNE_TOKEN" in tune("push", server.url, status=2)
         monkeypatch.setenv("FUSETUNE_TOKEN", token)
         assert "60 trials are left" in tune("push", f"{server.url}/elsewhere", status=2)
         assert "stored 60 trials" in tune("push", server.url)
-        assert "No trials are left" in tune("push", "--server", server.url)
+        assert "No trials are left" in tune("push", "--server", f"{server.url}/")
         monkeypatch.setenv("FUSETUNE_SERVER", server.url)
         assert json.loads(tune("push", "--all", "--json")) == {"server": server.url, "stored": 0, "duplicates": 60}
     assert "cannot reach" in tune("push", "--all", status=1)

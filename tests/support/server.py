@@ -41,7 +41,8 @@ class Server:
         command = [sys.executable, "-m", "fusetune", "serve", "--db", self.db, "--port", str(self.port)]
         command += ["--root-path", self.root_path]
         self.process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=self._log, text=True)
-        found = re.search(r"http://127\.0\.0\.1:(\d+)", self.process.stdout.readline())
+        self.announced = self.process.stdout.readline()
+        found = re.search(r"http://127\.0\.0\.1:(\d+)", self.announced)
         if not found:
             self.kill()
             raise AssertionError(f"the server did not start:\n{self.log()}")

@@ -25,4 +25,4 @@ def register(app: typer.Typer) -> None:
         """Serve the dashboard and the JSON API."""
         from fusetune_server.serving import serve
 
-        serve(db, host, port, announce=say, root_path=root_path)
+        serve(db, host, port, announce=lambda line: say(line, verbatim=True), root_path=root_path)

@@ -22,10 +22,10 @@ def register(app: typer.Typer) -> None:
     ) -> None:
         """Print a new token. From then on this database's server asks every caller for one."""
         from fusetune.remote import tokens
-        from fusetune.store import open_store
+        from fusetune.store.creating import open_or_create
 
         role = tokens.check(name, role)
-        with open_store(db, create=True) as store:
+        with open_or_create(db, lambda note: say(note, err=True, verbatim=True)) as store:
             say(tokens.create(store, name, role))
         say(f"This is {name}'s token, with the role {role}. Only its hash is stored, so copy it now.", err=True)
 
