@@ -23,6 +23,7 @@ RUN useradd --uid 10001 --create-home --home-dir /data fusetune
 USER 10001
 WORKDIR /data
 EXPOSE 8000
+# It holds with FUSETUNE_ROOT_PATH too, since the server answers without its prefix as well.
 HEALTHCHECK --interval=10s --timeout=5s --start-period=30s \
     CMD ["python", "-c", "import http.client as h; c = h.HTTPConnection('127.0.0.1:8000'); c.request('GET', '/api/v1/health/ready'); raise SystemExit(c.getresponse().status != 200)"]
 ENTRYPOINT ["fusetune"]

@@ -30,6 +30,7 @@ services:
     environment:
       FUSETUNE_DB: postgresql://fusetune@postgres/fusetune
       PGPASSWORD: *password # outside the URL, so that it may hold any character
+      FUSETUNE_ROOT_PATH: ${FUSETUNE_ROOT_PATH:-} # the health check and the tuner connect directly, and need no prefix
     ports:
       - ${FUSETUNE_LISTEN:-127.0.0.1:8000}:8000
     depends_on:

@@ -2,9 +2,6 @@
 
 import getpass
 import ipaddress
-import secrets
-import threading
-import time
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -12,10 +9,9 @@ from fastapi import Depends, HTTPException, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
 from fusetune.remote.tokens import ROLES, digest
-from fusetune.store import Store
+from fusetune.store import Store, Token
+from fusetune_server import cookies
 
-SESSION_SECONDS = 30 * 24 * 3600
-MAX_SESSIONS = 64  # for each token, so that no holder can sign another one out
 _PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip")
 
 _bearer = HTTPBearer(auto_error=False, scheme_name="token", description="A token from `tune token create`.")
@@ -33,42 +29,12 @@ class Caller:
         return ROLES.index(self.role) >= ROLES.index(role)
 
 
-class Sessions:
-    """Signed-in browsers. A cookie holds a random key and never the token: browsers send cookies to every port."""
-
-    def __init__(self) -> None:
-        self._open: dict[str, tuple[str, float]] = {}  # key: the token's digest, and when the session ends
-        self._lock = threading.Lock()
-
-    def begin(self, token_digest: str) -> str:
-        key = secrets.token_urlsafe(32)
-        with self._lock:
-            earlier = [other for other, (held, _) in self._open.items() if held == token_digest]
-            if len(earlier) >= MAX_SESSIONS:
-                del self._open[earlier[0]]
-            self._open[key] = token_digest, time.time() + SESSION_SECONDS
-        return key
-
-    def find(self, key: str) -> str | None:
-        token_digest, ends = self._open.get(key, (None, 0.0))
-        return token_digest if time.time() < ends else None
-
-    def end(self, key: str) -> None:
-        with self._lock:
-            self._open.pop(key, None)
-
-
 def is_loopback(host: str) -> bool:
     """By its spelling alone: asking DNS is what a rebinding attack hopes for."""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host.lower() == "localhost"
-
-
-def cookie_name(request: Request) -> str:
-    """Holds the port, so that two servers on one host do not sign each other's users out."""
-    return f"fusetune_{request.scope['server'][1]}"
 
 
 def unauthorized(message: str) -> HTTPException:
@@ -82,9 +48,8 @@ async def _store(request: Request) -> Store:
 Db = Annotated[Store, Depends(_store)]
 
 
-def holder(store: Store, token_digest: str) -> Caller:
-    token = store.tokens.find(token_digest)
-    if token is None:
+def holder(token: Token | None) -> Caller:
+    if token is None or token.revoked is not None:
         raise unauthorized("this token is unknown or was revoked")
     return Caller(token.name, token.role, has_token=True)
 
@@ -93,12 +58,13 @@ def identify(
     request: Request, store: Db, bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)]
 ) -> Caller:
     """Once a database has had a token, every caller needs one: a server on loopback may stand behind a proxy."""
-    if not (request.app.state.public or store.tokens.all()):
+    tokens = {token.hash: token for token in store.tokens.all()}
+    if not (request.app.state.public or tokens):
         caller = _local_user(request)
     elif bearer is not None:
-        caller = holder(store, digest(bearer.credentials))
-    elif token_digest := request.app.state.sessions.find(request.cookies.get(cookie_name(request), "")):
-        caller = holder(store, token_digest)
+        caller = holder(tokens.get(digest(bearer.credentials)))
+    elif token_digest := cookies.token_hash(request, store):
+        caller = holder(tokens.get(token_digest))
     else:
         raise unauthorized("this server needs a token: set FUSETUNE_TOKEN, or send `Authorization: Bearer TOKEN`")
     request.state.caller = caller

@@ -11,16 +11,17 @@ from fastapi import FastAPI
 from fastapi.middleware.gzip import GZipMiddleware
 
 from fusetune.store import Store
-from fusetune_server import api, errors, pages, prefix
-from fusetune_server.access import Sessions
+from fusetune_server import api, errors, metrics, pages, prefix
 from fusetune_server.guards import Guards
+from fusetune_server.head import Head
+from fusetune_server.traffic import Counting, Traffic
 
 BATCHES_AT_ONCE = 4  # being parsed and stored; the rest wait unread, which bounds memory and leaves threads for pages
 
 
 def check_root_path(given: str) -> str:
     """The prefix in its one spelling. Raises InputError if the application cannot be served under it."""
-    return prefix.normalize(given, [api.PREFIX, "/metrics", *(getattr(r, "path", "") for r in pages.router.routes)])
+    return prefix.normalize(given, [api.PREFIX, metrics.PATH, *(getattr(r, "path", "") for r in pages.router.routes)])
 
 
 def create_app(store: Store, *, public: bool = False, root_path: str = "") -> FastAPI:
@@ -44,13 +45,16 @@ def create_app(store: Store, *, public: bool = False, root_path: str = "") -> Fa
         redirect_slashes=False,
         lifespan=lifespan,
     )
-    app.state.store, app.state.public, app.state.sessions = store, public, Sessions()
+    app.state.store, app.state.public, app.state.traffic = store, public, Traffic()
     app.include_router(api.router)
+    app.include_router(metrics.router, include_in_schema=False)
     app.include_router(pages.router, include_in_schema=False)
     app.openapi = _with_batch_schemas(app.openapi)  # type: ignore[method-assign]
     errors.install(app)
-    app.add_middleware(GZipMiddleware, compresslevel=1)
+    app.add_middleware(GZipMiddleware, compresslevel=1)  # each of these wraps those before it
     app.add_middleware(Guards)
+    app.add_middleware(Counting, traffic=app.state.traffic)
+    app.add_middleware(Head)
     app.add_middleware(prefix.Prefix, prefix=check_root_path(root_path))
     return app
 

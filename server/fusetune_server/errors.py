@@ -1,4 +1,4 @@
-"""Turns failures into answers: `{"detail": text}` under /api, and a page elsewhere."""
+"""Turns failures into answers: `{"detail": text}` under /api and at /metrics, and a page elsewhere."""
 
 import logging
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect
 
 from fusetune.store import Conflict, NotFound, StoreError
 from fusetune_core.errors import InputError
-from fusetune_server import pages
+from fusetune_server import metrics, pages
 from fusetune_server.prefix import route_path
 
 _log = logging.getLogger("uvicorn.error")
@@ -46,7 +46,7 @@ def install(app: FastAPI) -> None:
 def _answer(request: Request, status: int, message: str, headers: Mapping[str, str] | None = None) -> Response:
     message = message.encode(errors="backslashreplace").decode()
     path, query = request.scope["path"], request.scope["query_string"].decode(errors="replace")
-    if route_path(request.scope).startswith("/api/"):
+    if (route := route_path(request.scope)).startswith("/api/") or route == metrics.PATH:
         return JSONResponse({"detail": message}, status, headers)
     if status == 401:
         wanted = urlencode({"next": f"{path}?{query}" if query else path})

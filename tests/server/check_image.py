@@ -87,7 +87,7 @@ def check_start(**options):
             run(health, **options)
             opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
             opener.addheaders = [("Authorization", f"Bearer {token}")]
-            for path in ("/", "/explore", "/releases", "/api/v1/table", "/api/v1/openapi.json"):
+            for path in ("/", "/explore", "/releases", "/api/v1/table", "/api/v1/openapi.json", "/metrics"):
                 page = opener.open(f"http://{address}{path}", timeout=60).read().decode()
                 for asset in re.findall(r'(?:src|href)="(/static/[^"]+)"', page):
                     assert opener.open(f"http://{address}{asset}", timeout=60).read()

@@ -7,7 +7,6 @@ import pytest
 from fastapi.testclient import TestClient
 
 from fusetune.remote import tokens
-from fusetune_server import access
 from fusetune_server.app import create_app
 from support import history
 
@@ -100,15 +99,6 @@ def test_a_session_cookie_is_not_the_token_and_dies_at_sign_out(api, store):
     assert api.get("/session", headers={"Cookie": cookie.partition(";")[0]}).status_code == 401
     behind_tls = {"Origin": "https://tune.test", "Host": "tune.test"}
     assert "Secure" in api.post("/session", json={"token": token}, headers=behind_tls).headers["set-cookie"]
-
-
-def test_sessions_expire_and_one_token_cannot_crowd_out_another(monkeypatch):
-    sessions = access.Sessions()
-    other = sessions.begin("other")
-    keys = [sessions.begin("busy") for _ in range(access.MAX_SESSIONS + 1)]
-    assert [sessions.find(key) for key in (other, keys[0], keys[1])] == ["other", None, "busy"]
-    monkeypatch.setattr(access, "SESSION_SECONDS", -1)
-    assert sessions.find(sessions.begin("late")) is None
 
 
 @pytest.mark.parametrize(

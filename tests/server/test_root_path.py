@@ -1,4 +1,4 @@
-"""Serving under a path prefix. tests/dashboards puts a real proxy and a browser in front."""
+"""Serving under a path prefix."""
 
 import pytest
 from fastapi import Request

@@ -18,7 +18,9 @@ async def submit(request: Request, store: Db, _: Submitter) -> dict[str, int]:
     """Stores all of a batch or none of it, and counts what was new. Needs the role `submit`."""
     raw = await request.body()  # here and not as a parameter, which FastAPI would read before it checks the token
     limiter = request.app.state.batches
-    return (await anyio.to_thread.run_sync(lambda: store.ingest(wire.load_batch(raw)), limiter=limiter))._asdict()
+    added = await anyio.to_thread.run_sync(lambda: store.ingest(wire.load_batch(raw)), limiter=limiter)
+    request.app.state.traffic.stored(added)
+    return added._asdict()
 
 
 def schemas() -> Json:

@@ -4,7 +4,8 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 
 from fusetune.remote.tokens import digest
-from fusetune_server.access import SESSION_SECONDS, Caller, Db, Reader, cookie_name, holder
+from fusetune_server import cookies
+from fusetune_server.access import Caller, Db, Reader, holder
 
 router = APIRouter()
 
@@ -38,21 +39,14 @@ def whoami(caller: Reader) -> Caller:
 
 @router.post("/session", tags=["session"])
 def sign_in(body: SignIn, request: Request, response: Response, store: Db) -> Caller:
-    """Trades a token for a cookie, which lasts 30 days or until the server restarts."""
+    """Trades a token for a cookie, which lasts 30 days or until the token is revoked."""
     token_digest = digest(body.token)
-    caller = holder(store, token_digest)
-    https = request.url.scheme == "https" or request.headers.get("origin", "").startswith("https:")
-    key = request.app.state.sessions.begin(token_digest)
-    # Lax, so that a link in a chat opens its page. No GET changes anything, and Guards checks where writes come from.
-    path = request.scope["root_path"] or "/"
-    response.set_cookie(
-        cookie_name(request), key, SESSION_SECONDS, path=path, secure=https, httponly=True, samesite="lax"
-    )
+    caller = holder(store.tokens.find(token_digest))
+    cookies.sign_in(request, response, store, token_digest)
     return caller
 
 
 @router.delete("/session", tags=["session"], status_code=204)
-async def sign_out(request: Request, response: Response) -> None:
-    """Ends the cookie's session."""
-    request.app.state.sessions.end(request.cookies.get(cookie_name(request), ""))
-    response.delete_cookie(cookie_name(request), path=request.scope["root_path"] or "/")
+def sign_out(request: Request, response: Response, store: Db) -> None:
+    """Ends the cookie's sign-in."""
+    cookies.sign_out(request, response, store)
