@@ -2,6 +2,7 @@
 
 import contextlib
 import gzip
+import sys
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -14,6 +15,7 @@ from fusetune_core.errors import FusetuneWarning, InputError, TableError
 from fusetune_core.table import Ban, Table
 from fusetune_core.types import Config
 from fusetune_kernels.runtime import fetch, tables
+from support.adopting import Job
 from support.ranks import on_ranks
 
 LATEST = "/api/v1/releases/latest/table"
@@ -191,6 +193,28 @@ def test_all_ranks_get_rank_0s_table_although_someone_publishes_meanwhile(tmp_pa
     with stand_in(lambda request: holding(OLD if len(server.requests) == 1 else NEW)(request)) as server:
         assert on_ranks(4, load_on_a_rank, server.url, str(tmp_path)) == [OLD.sha256] * 4
     assert len(server.requests) == 1
+
+
+def test_a_url_and_a_file_are_layered_on_every_rank(tmp_path):
+    NEW.write(tmp_path / "mine.json")
+    with stand_in(holding(OLD)) as server:
+        results = on_ranks(4, load_on_a_rank, [server.url, tmp_path / "mine.json"], str(tmp_path))
+    assert (results, len(server.requests)) == ([Table(bans=OLD.bans + NEW.bans).sha256] * 4, 1)
+
+
+def test_under_tune_exec_a_url_is_fetched_before_the_first_launch(tmp_path):
+    pytest.importorskip("triton")
+    NEW.write(tmp_path / "mine.json")
+    (tmp_path / "job.py").write_text("""
+import sys, triton
+@triton.autotune([triton.Config({})], key=[])
+@triton.jit
+def kernel(x): pass
+print(sys.modules["fusetune_kernels.runtime.tables"].loaded().name)
+""")
+    with stand_in(holding(OLD)) as server:
+        done = Job(tmp_path).tune("exec", "--configs", server.url, "--configs", "mine.json", sys.executable, "job.py")
+    assert (done.stdout, len(server.requests)) == (f"{server.url} + {tmp_path}/mine.json\n", 1)
 
 
 def test_a_failure_on_rank_0_raises_on_every_rank(tmp_path):

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -61,6 +62,13 @@ def test_the_verdict_the_calls_and_the_share(job, cost, verdict, speedup, share)
     assert (result.speedup.value, result.kernel_share) == pytest.approx((speedup, share), rel=0.02)
     assert result.speedup.low <= result.speedup.value <= result.speedup.high
     assert ("no difference" in str(result)) == (verdict == "no difference") and "1 exact, 1 nearest" in str(result)
+
+
+def test_layers_and_another_devices_entries(job):
+    slow, fast = (Table.read(job.table(cost)).entries[0] for cost in (8, 1))
+    other = replace(fast.device, name="Other")
+    layers = [Table([replace(each, device=other)]) for each in (slow, fast)]
+    assert fusetune.verify(job.step, layers, entries_from="Other").verdict == "faster"
 
 
 def test_the_loaded_table_stays_whatever_happens(job):

@@ -7,6 +7,7 @@ import re
 import shutil
 import sysconfig
 import tempfile
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -16,7 +17,10 @@ from fusetune.aot.targets import TARGETS
 from fusetune.measure import heap, host, nvml
 from fusetune.measure.failures import explain
 from fusetune.measure.worker.client import TIMEOUT, Worker, visible_devices
-from fusetune_core.errors import FusetuneError
+from fusetune_core.errors import FusetuneError, FusetuneWarning, InputError
+from fusetune_core.layers import Layer, devices_of, find_device
+from fusetune_core.sources import CONFIGS, ENTRIES_FROM
+from fusetune_core.types import Device
 
 State = Literal["ok", "note", "fail"]  # a note is something that a sweep here can do without
 
@@ -43,13 +47,13 @@ def examine() -> Iterator[Finding]:
     yield package("numba", "note" if gpus else "fail")
     yield (triton := package("triton", needed))
     yield gpu_access(len(devices) * gpus, torch.version.cuda, torch.version.hip, driver)
-    archs = []
+    found_here = []
     for name in devices:
         if gpus and driver is not None:
             yield from compute_mode(name)
         try:
             with Worker(name) as worker:
-                archs.append(worker.device.arch)
+                found_here.append(worker.device)
                 if gpus and triton.state == "ok":
                     worker.require("triton")
                 yield Finding(
@@ -60,11 +64,56 @@ def examine() -> Iterator[Finding]:
         except FusetuneError as error:
             yield Finding("fail", name, str(error).partition("\n`tune doctor`")[0])
     if triton.state == "ok":
-        yield from _triton(needed, archs if gpus else [], driver)
+        yield from _triton(needed, [device.arch for device in found_here] if gpus else [], driver)
     yield _memory()
+    yield from job_tables(list(dict.fromkeys(found_here)))
     for module, extra, purpose in (("psycopg", "postgres", "Postgres databases"), ("ray", "ray", "`tune run --ray`")):
         if importlib.util.find_spec(module) is None:
             yield Finding("note", module, f"not installed; it is for {purpose}", f"pip install 'fusetune[{extra}]'")
+
+
+def job_tables(devices: list[Device]) -> Iterator[Finding]:
+    """What a job on each device would load from the environment. A sweep needs no table, so a fault is a note."""
+    if not (named := os.environ.get(CONFIGS, "").strip()):
+        return
+    layers, faults = _read_tables(named)
+    for table, name in layers:
+        yield Finding("ok", "table", f"{name}: entries {len(table.entries):,}, bans {len(table.bans):,}")
+    for fault in faults:
+        yield Finding("note", "table", fault, f"check {CONFIGS}")
+    if not layers:
+        return
+    other = None
+    if wanted := os.environ.get(ENTRIES_FROM, "").strip():
+        try:
+            other = find_device(wanted, layers)
+        except InputError as error:
+            yield Finding("note", "entries", f"{ENTRIES_FROM} is ignored: {error}", f"correct {ENTRIES_FROM}")
+    held = devices_of(layers)
+    for device in devices:
+        sources = ["its own entries"] * (device in held)
+        if other is not None and other != device and other.kind == device.kind:
+            sources.append(f"the entries of {other}")
+        if sources:
+            yield Finding("ok", "entries", f"{device} uses {', and then '.join(sources)}")
+        else:
+            fix = "tune on this device"
+            if alike := [str(each) for each in held if each.kind == device.kind]:
+                fix += f", or set {ENTRIES_FROM} to one of: {', '.join(alike)}"
+            yield Finding("note", "entries", f"the tables have none for {device}, so jobs run the defaults", fix)
+
+
+def _read_tables(named: str) -> tuple[list[Layer], list[str]]:
+    """The layers, and all that a job would warn of. Importing the kernels must not load them, or raise under strict."""
+    hidden = {name: os.environ.pop(name) for name in (CONFIGS, "FUSETUNE_STRICT") if name in os.environ}
+    try:
+        from fusetune_kernels.runtime.reading import read_listed
+
+        with warnings.catch_warnings(record=True, action="always", category=FusetuneWarning) as caught:
+            layers, failures = read_listed(named)
+    finally:
+        os.environ.update(hidden)
+    return layers, failures + [str(each.message) for each in caught or () if each.category is FusetuneWarning]
 
 
 def _numbers(version: str) -> tuple[int, ...]:

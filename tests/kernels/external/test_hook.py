@@ -4,6 +4,7 @@ import multiprocessing
 import sys
 import types
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
@@ -103,6 +104,22 @@ def triton_does_not_pick_a_banned_config():
     load(tuner, banned=config(128))
     with pytest.warns(FusetuneWarning, match="has nothing"):
         assert launch(tuner) == 64
+
+
+def layers_and_another_devices_entries_reach_a_librarys_kernel():
+    tuner = library()
+    load(tuner, config(32))
+    site = tables.loaded().table
+    other = replace(site.entries[0].device, name="Other", units=7)
+    theirs = Table([replace(site.entries[0], device=other, config=config(64))])
+    fk.load_configs([site, Table([replace(site.entries[0], config=config(128))])])
+    assert launch(tuner) == 128
+    fk.load_configs(theirs, entries_from="Other")
+    with fk.trace() as calls:
+        assert (launch(tuner), tuner.timed) == (64, 0)
+    assert calls[0].entries_from == other
+    fk.load_configs([theirs, Table(bans=[Ban("library.kernel", config(128), None, other)])], entries_from=other)
+    assert launch(tuner, 1 << 20) == 64  # on a miss, Triton leaves out what the other device bans
 
 
 def a_tables_config_that_cannot_launch_gives_way():

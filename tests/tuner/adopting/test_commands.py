@@ -8,6 +8,8 @@ import sys
 import pytest
 
 from fusetune_core.shapes import read_shapes
+from fusetune_core.table import Entry, Table
+from fusetune_core.types import Config, Device, Environment, Problem
 
 BOTH = pytest.mark.parametrize("command", ["record", "exec"])
 
@@ -46,6 +48,20 @@ def test_a_signal_reaches_the_command_and_its_death_is_ours(tmp_path, command, n
 def test_bad_input(job, args, words):
     before = (job.folder / "planted.py").read_bytes()
     assert words in job.tune(*args, status=2).stderr and (job.folder / "planted.py").read_bytes() == before
+
+
+def test_exec_checks_the_layers_and_the_device_and_hands_them_on(job):
+    card = Device("cuda", "H100 SXM", "sm_90", 132)
+    entry = Entry(Problem.of("k", "forward", "bf16", {}), card, Environment("", "", ""), Config("torch"))
+    Table([entry]).write(job.folder / "a,1.json")
+    Table().write(job.folder / "b.json")
+    flags, show = ("--configs", "a,1.json", "--configs", "b.json"), ("printenv", "FUSETUNE_CONFIGS")
+    paths = f"{job.folder}/a,1.json, {job.folder}/b.json\n"
+    done = job.tune("exec", *flags, "--entries-from", "sxm", *show, "FUSETUNE_ENTRIES_FROM", FUSETUNE_CONFIGS="x")
+    assert done.stdout == f"{paths}sxm\n"
+    assert job.tune("exec", *show, FUSETUNE_CONFIGS="a,1.json:b.json").stdout == paths
+    assert "It holds: H100 SXM" in job.tune("exec", *flags, "--entries-from", "A100", "true", status=2).stderr
+    assert "absent.json" in job.tune("exec", "true", FUSETUNE_CONFIGS="b.json,absent.json", status=2).stderr
 
 
 def test_the_environments_own_sitecustomize_still_runs(job):

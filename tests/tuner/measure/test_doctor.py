@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pynvml
 import pytest
@@ -10,6 +11,8 @@ import torch
 from fusetune import doctor
 from fusetune.doctor import c_compiler, driver_for_ptxas, gpu_access
 from fusetune.measure import nvml
+from fusetune_core.table import Entry, Table
+from fusetune_core.types import Config, Device, Environment, Problem
 from support.fake_cuda import UUIDS, Card, StandInWorker
 
 DRIVER = nvml.Driver("570.86.10", (12, 8), 8)
@@ -19,9 +22,11 @@ DRIVER = nvml.Driver("570.86.10", (12, 8), 8)
 def test_on_this_machine_a_missing_c_compiler_is_only_a_note():
     pytest.importorskip("triton")
     command = [sys.executable, "-m", "fusetune", "doctor", "--json"]
-    found = json.loads(subprocess.check_output(command, env={**os.environ, "CC": "/no/such/cc"}))
+    variables = {"CC": "/no/such/cc", "FUSETUNE_CONFIGS": "/no/such/table.json", "FUSETUNE_STRICT": "1"}
+    found = json.loads(subprocess.check_output(command, env=os.environ | variables))
     states = {each["subject"]: each["state"] for each in found}
     assert {"cpu": "ok", "GPU": "note", "C compiler": "note", "tune compile": "ok"}.items() <= states.items()
+    assert states["table"] == "note"
 
 
 def test_without_torch_it_says_so_and_exits_1():
@@ -89,3 +94,24 @@ def test_no_c_compiler_on_the_path(monkeypatch, tmp_path):
     monkeypatch.delenv("CC", raising=False)
     monkeypatch.setenv("PATH", str(tmp_path))
     assert "install gcc" in c_compiler("fail").fix
+
+
+@pytest.mark.parametrize(
+    ("entries_from", "expected"),
+    [
+        ("", [("ok", "uses its own"), ("note", "to one of: SXM")]),
+        ("SXM", [("ok", "uses its own"), ("ok", "uses the entries of SXM")]),
+        ("A100", [("note", "matches no device"), ("ok", "uses its own"), ("note", "jobs run the defaults")]),
+    ],
+)
+def test_the_tables_that_a_job_would_load(monkeypatch, tmp_path, entries_from, expected):
+    sxm = Device("cuda", "SXM", "sm_90", 132)
+    assert not list(doctor.job_tables([sxm]))
+    entry = Entry(Problem.of("k", "forward", "bf16", {}), sxm, Environment("", "", ""), Config("torch"))
+    Table([entry]).write(tmp_path / "site.json")
+    monkeypatch.setenv("FUSETUNE_CONFIGS", f"{tmp_path}/site.json,{tmp_path}/absent.json")
+    monkeypatch.setenv("FUSETUNE_ENTRIES_FROM", entries_from)
+    found = list(doctor.job_tables([sxm, replace(sxm, name="PCIe")]))
+    expected = [("ok", "site.json: entries 1"), ("note", "absent.json"), *expected]
+    for finding, (state, words) in zip(found, expected, strict=True):
+        assert finding.state == state and words in finding.detail + finding.fix
