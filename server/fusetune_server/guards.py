@@ -10,8 +10,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from fusetune.store import wire
 from fusetune_server.prefix import route_path
 
-MAX_BODY_BYTES = 64 * 2**10  # for all but a batch of trials
+MAX_BODY_BYTES = 64 * 2**10  # for all but the uploads
 BATCH_PATH = "/api/v1/batches"
+_UPLOADS = (BATCH_PATH, "/api/v1/recordings")
 
 # Plotly writes style attributes, and draws its "download as PNG" through blob: and data: images. It needs no eval.
 CONTENT_SECURITY_POLICY = (
@@ -37,7 +38,7 @@ class Guards:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        limit = wire.MAX_BYTES if route_path(scope) == BATCH_PATH else MAX_BODY_BYTES
+        limit = wire.MAX_BYTES if route_path(scope) in _UPLOADS else MAX_BODY_BYTES
         received = 0
 
         async def counted() -> Message:

@@ -12,7 +12,7 @@ from support import history
 
 SITE = "http://127.0.0.1:8000"
 OPEN = {"GET /health", "GET /health/ready", "POST /session", "DELETE /session"}
-PAGES = ("/", "/winners", "/explore", "/compare", "/benchmarks", "/runs", "/releases", "/studies/0")
+PAGES = ("/", "/winners", "/explore", "/compare", "/benchmarks", "/runs", "/uncovered", "/releases", "/studies/0")
 
 
 def bearer(token):
@@ -70,7 +70,7 @@ def test_each_role_may_do_what_it_should_and_no_more(api, store):
     made = {role: tokens.create(store, f"the {role}er", role) for role in tokens.ROLES}
     for method, path in list(operations(api)):
         allowed = [role for role in made if api.request(method, path, headers=bearer(made[role])).status_code != 403]
-        least = "read" if method == "GET" else "submit" if path == "/batches" else "publish"
+        least = "read" if method == "GET" else "submit" if path in ("/batches", "/recordings") else "publish"
         assert allowed == list(tokens.ROLES[tokens.ROLES.index(least) :]), path
     assert api.post("/pins", json=a_pin(store), headers=bearer(made["publish"])).json()["who"] == "the publisher"
 

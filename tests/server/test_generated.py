@@ -104,7 +104,8 @@ def test_one_awkward_value_in_a_good_request_gives_no_5xx_then_or_later(filled):
 
 def test_a_body_past_the_limit_is_refused_before_it_has_all_been_sent(tmp_path):
     with Server(tmp_path / "server.db") as server:
-        for path, limit in (("batches", wire.MAX_BYTES), ("pins", MAX_BODY_BYTES), ("session", MAX_BODY_BYTES)):
+        limits = dict.fromkeys(("batches", "recordings"), wire.MAX_BYTES)
+        for path, limit in (limits | dict.fromkeys(("pins", "session"), MAX_BODY_BYTES)).items():
             for chunked in (False, True):
                 connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=60)
                 connection.putrequest("POST", f"/api/v1/{path}")

@@ -9,7 +9,7 @@ from sqlalchemy import select
 from fusetune.remote import tokens
 from fusetune.store import open_store, schema, sign_ins
 from fusetune_server.app import create_app
-from support.server import Server, make_token
+from support.server import Server
 
 
 def visit(jar, store, port=8000, root_path="", host=None):
@@ -43,16 +43,15 @@ def test_a_sign_in_holds_in_another_process_on_another_port_until_it_ends_there(
         assert (name(one), rows(first), first.revision()) == (None, [], revision)
 
 
-def test_a_sign_in_outlives_a_killed_server_and_ends_with_its_token(database_url):
-    token = make_token(database_url, "ana", "read")
-    with Server(database_url) as server, server.client() as browser:
+def test_a_sign_in_outlives_a_killed_server_and_ends_with_its_token(store):
+    token = tokens.create(store, "ana", "read")
+    with Server(store.name) as server, server.client() as browser:
         browser.post("/session", json={"token": token}).raise_for_status()
         server.kill()
         server.start()
         assert name(browser) == "ana"
-        with open_store(database_url, write=True) as store:
-            store.tokens.revoke("ana")
-            tokens.create(store, "ana", "publish")
+        store.tokens.revoke("ana")
+        tokens.create(store, "ana", "publish")
         assert browser.get("/session").status_code == 401
 
 
