@@ -1,39 +1,51 @@
 """A recording: JSON lines that many processes can append.
 
-A line of format 1 adds calls to one problem's count. One of format 2 says how to repeat a launch of a library's
-autotuned kernel, or why it cannot be repeated.
+A line of format 1 adds calls to one problem's count, and may name their device. One of format 2 says how to repeat a
+launch of a library's autotuned kernel, or why it cannot be repeated.
 """
 
 import json
 import os
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fusetune_core.axes import PASS, dtype_name
 from fusetune_core.errors import FusetuneWarning, InputError
 from fusetune_core.jsonstream import MAX_VALUE, json_text
-from fusetune_core.types import Problem, canonical
+from fusetune_core.types import Device, Problem, canonical
 
 FORMAT = 2
 MAX_LAUNCHES = 4  # distinct ones that are kept for a problem
 RECORDED = "recorded:"  # how the text begins by which a process finds a library's kernel in a recording
 MAX_BYTES = 512 * 2**20
+UNTRUSTED = "it came from a server, and names code that only `tune run --trust` may import"
 _START = '{"format":'
 
 
-def shape_line(problem: Problem, count: int) -> str:
-    return f'{_START}1,"count":{count},"problem":{problem.key}}}\n'
+def shape_line(problem: Problem, count: int, device: Device | None = None) -> str:
+    where = "" if device is None else f',"device":{device.key}'
+    return f'{_START}1,"count":{count},"problem":{problem.key}{where}}}\n'
 
 
 def launch_line(problem: Problem, launch: Mapping[str, Any] | str) -> str:
     """Text in place of a launch is the reason why there is none."""
-    line = f'{_START}2,"problem":{problem.key},"launch":{json.dumps(launch, separators=(",", ":"))}}}\n'
+    line = f'{_START}2,"problem":{problem.key},"launch":{_compact(launch)}}}\n'
     if len(line) > MAX_VALUE:
         raise ValueError(f"it takes {len(line):,} characters to describe, and the limit is {MAX_VALUE:,}")
     return line
+
+
+def untrusted_line(problem: Problem, launch: Mapping[str, Any]) -> str:
+    """A launch from elsewhere. To a reader that does not look for it, this is one that cannot be repeated."""
+    return f'{_START}2,"problem":{problem.key},"launch":"{UNTRUSTED}","untrusted":{_compact(launch)}}}\n'
+
+
+def _compact(launch: Mapping[str, Any] | str) -> str:
+    """The keys are not sorted: arguments stay in the order of the call."""
+    return json.dumps(launch, separators=(",", ":"), allow_nan=False)
 
 
 @dataclass
@@ -41,6 +53,8 @@ class Recording:
     calls: dict[Problem, int] = field(default_factory=dict)  # the most frequent first
     launches: dict[Problem, list[dict[str, Any]]] = field(default_factory=dict)
     reasons: dict[Problem, str] = field(default_factory=dict)  # why a launch cannot be repeated
+    by_device: Counter[tuple[Problem, Device | None]] = field(default_factory=Counter)  # the same calls
+    untrusted: dict[Problem, list[dict[str, Any]]] = field(default_factory=dict)  # launches that nothing may import
 
     def unrepeatable(self) -> list[str]:
         pairs = dict.fromkeys((problem.kernel, reason) for problem, reason in self.reasons.items())
@@ -64,8 +78,10 @@ def read_shapes(path: str | os.PathLike[str]) -> dict[Problem, int]:
     return read_recording(path).calls
 
 
-def read_recording(path: str | os.PathLike[str]) -> Recording:
-    """A line that a killed job left torn only warns."""
+def read_recording(
+    path: str | os.PathLike[str], after_line: Callable[[str, Recording], None] = lambda line, so_far: None
+) -> Recording:
+    """A line that a killed job left torn only warns. `after_line` is called for each of the others."""
     counts, recording = Counter[Problem](), Recording()
     torn, first_torn, foreign = 0, 0, 0
     for number, line in _lines(path):
@@ -81,6 +97,7 @@ def read_recording(path: str | os.PathLike[str]) -> Recording:
             torn, first_torn = torn + 1, first_torn or number
             continue
         _add(data, counts, recording, f"{path}, line {number}")
+        after_line(line, recording)
     else:
         if torn:
             more = f" and {torn - 1} more" if torn > 1 else ""
@@ -123,14 +140,19 @@ def _add(data: object, counts: Counter[Problem], recording: Recording, where: st
         if data["format"] == 2:
             problem = Problem.from_json(data["problem"])
             recording._add(problem, data["launch"])
+            if "untrusted" in data:
+                recording.untrusted.setdefault(problem, []).append(dict(data["untrusted"]))
             counts[problem] += 0  # a killed job may not have counted it
             return
         count = data["count"]
         if isinstance(count, bool) or not 1 <= count < 2**63 or count != int(count):
             raise ValueError(f"count must be a whole number from 1, not {count!r:.50}")
         problem = Problem.from_json(data["problem"])
-        counts[replace(problem, pass_=str(PASS.parse(problem.pass_)), dtype=dtype_name(problem.dtype))] += int(count)
+        problem = replace(problem, pass_=str(PASS.parse(problem.pass_)), dtype=dtype_name(problem.dtype))
+        device = None if data.get("device") is None else Device.from_json(data["device"])
+        counts[problem] += int(count)
+        recording.by_device[problem, device] += int(count)
     except KeyError as error:
         raise InputError(f"{where}: the field {error} is missing") from None
-    except (TypeError, ValueError, AttributeError) as error:
+    except (TypeError, ValueError, AttributeError, OverflowError) as error:
         raise InputError(f"{where}: {error}") from None

@@ -12,12 +12,14 @@ import filelock
 
 from fusetune_core.files import is_database
 from fusetune_core.shapes import shape_line
-from fusetune_core.types import Problem
+from fusetune_core.types import Device, Problem
 from fusetune_kernels.runtime.tracing import Call, observers
 from fusetune_kernels.runtime.warnings import warn_once
 
 _INTERVAL = 1.0  # seconds between writes
 _SHARE = 64  # a count is written again once it has grown by 1/64, so a month-long job leaves a small file
+
+_Place = tuple[Problem, Device]
 
 
 class Recorder:
@@ -32,23 +34,24 @@ class Recorder:
 
     def _start_afresh(self) -> None:
         self._lock, self._writing = threading.Lock(), threading.Lock()
-        self._pending: Counter[Problem] = Counter()
-        self._written: Counter[Problem] = Counter()
+        self._pending: Counter[_Place] = Counter()
+        self._written: Counter[_Place] = Counter()
         self._started = False
 
     def __call__(self, call: Call) -> None:
         if call.device.kind == "meta":
             return
+        place = call.problem, call.device
         with self._lock:
             if not self._started:
                 self._started = True
                 threading.Thread(target=self._keep_flushing, name="fusetune-record", daemon=True).start()
                 multiprocessing.util.Finalize(None, self.flush, exitpriority=0)  # forked workers skip atexit
-            if call.problem in self._written:
-                self._pending[call.problem] += 1
+            if place in self._written:
+                self._pending[place] += 1
                 return
-            self._written[call.problem] = 1
-        self._append({call.problem: 1})
+            self._written[place] = 1
+        self._append({place: 1})
 
     def _keep_flushing(self) -> None:
         while True:
@@ -65,8 +68,8 @@ class Recorder:
             if due:
                 self._append(due)
 
-    def _append(self, counts: dict[Problem, int]) -> None:
-        self.append("".join(shape_line(problem, count) for problem, count in counts.items()))
+    def _append(self, counts: dict[_Place, int]) -> None:
+        self.append("".join(shape_line(problem, count, device) for (problem, device), count in counts.items()))
 
     def append(self, lines: str) -> None:
         text = lines.encode()

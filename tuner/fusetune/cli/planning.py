@@ -1,5 +1,8 @@
 """The arguments of every command that takes a spec. Axis flags depend on the kernel, so they arrive as plain words."""
 
+import tempfile
+from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -8,6 +11,9 @@ from fusetune.cli.common import say
 
 if TYPE_CHECKING:
     from fusetune.plan import Plan
+    from fusetune.plan.inputs import Recorded
+    from fusetune.plan.trust import Trust
+    from fusetune_kernels.external.adopted.recorded import Choices
 
 ANY_FLAG = {"ignore_unknown_options": True}  # the command's context_settings
 
@@ -50,6 +56,12 @@ Include = Annotated[
     list[str] | None,
     typer.Option(metavar="ARGUMENTS", help="Tensors that configs must agree on, even if they look like scratch."),
 ]
+Trusted = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--trust", metavar="NAMES", help="Packages and FILE.py that the launches in a server's list may import."
+    ),
+]
 
 
 def kernel_references(kernels: list[str] | None) -> list[str]:
@@ -58,7 +70,7 @@ def kernel_references(kernels: list[str] | None) -> list[str]:
 
 def plan_from(context: typer.Context, words: list[str] | None, kernels: list[str] | None, model: str | None) -> "Plan":
     """The plan that the command line asks for. Its notes are printed."""
-    from fusetune.plan.inputs import read_input, refuse_huge_grid
+    from fusetune.plan.inputs import Recorded, read_input, refuse_huge_grid
     from fusetune.plan.parsing import parse_words
 
     spec, axes = parse_words(words or ())
@@ -67,13 +79,45 @@ def plan_from(context: typer.Context, words: list[str] | None, kernels: list[str
     refuse_huge_grid(given, axes, references)
 
     from fusetune.plan.request import make_plan  # loads torch
-    from fusetune_kernels.external.adopted.recorded import Choices
 
-    options = [name for param in context.command.params for name in param.opts if name.startswith("--")]
-    asked = context.params
-    lists = (tuple(kernel_references(asked.get(name))) for name in ("exclude", "include"))
-    choices = Choices(asked.get("expand", False), *lists)
+    named = [given.path] if given else []
+    if isinstance(given, Recorded) and given.untrusted:
+        given = _trusted(context, given)
+    options, choices = options_of(context), choices_of(context)
     plan = make_plan(spec, kernels=references, axes=axes, model=model, options=options, given=given, choices=choices)
     for note in plan.notes:
         say(note, err=True)
-    return plan
+    return replace(plan, inputs=[*named, *plan.inputs])
+
+
+def _trusted(context: typer.Context, given: "Recorded") -> "Recorded":
+    from fusetune.plan.inputs import read_recorded
+    from fusetune.plan.trust import write_trusted
+
+    if "trust" not in context.params:
+        return given
+    notes = write_trusted(given.path, copy := scratch_folder(context) / given.path.name, trust_of(context))
+    trusted = read_recorded(copy)
+    return replace(trusted, notes=notes + trusted.notes)
+
+
+def options_of(context: typer.Context) -> list[str]:
+    return [name for param in context.command.params for name in param.opts if name.startswith("--")]
+
+
+def choices_of(context: typer.Context) -> "Choices":
+    from fusetune_kernels.external.adopted.recorded import Choices
+
+    lists = (tuple(kernel_references(context.params.get(name))) for name in ("exclude", "include"))
+    return Choices(context.params.get("expand", False), *lists)
+
+
+def trust_of(context: typer.Context) -> "Trust":
+    from fusetune.plan.trust import Trust
+
+    return Trust(kernel_references(context.params["trust"]))
+
+
+def scratch_folder(context: typer.Context) -> Path:
+    """A new folder, which is removed when the command ends."""
+    return Path(context.with_resource(tempfile.TemporaryDirectory(prefix="fusetune-")))

@@ -23,6 +23,7 @@ from fusetune.cli.planning import (
     Include,
     Kernels,
     Model,
+    Trusted,
     Words,
     kernel_references,
     plan_from,
@@ -57,6 +58,12 @@ def run(
     words: Words = None,
     kernels: Kernels = None,
     model: Model = None,
+    stale: Annotated[
+        bool, typer.Option("--stale", help="Tune again what another torch, compiler or kernel has made stale.")
+    ] = False,
+    uncovered: Annotated[
+        bool, typer.Option("--uncovered", help="Tune what jobs call that --server's live release does not cover.")
+    ] = False,
     trials: Annotated[
         str | None, typer.Option(metavar="N", help="Configs to try for each problem.  [default: 30]")
     ] = None,
@@ -68,6 +75,7 @@ def run(
     expand: Expand = False,
     exclude: Exclude = None,
     include: Include = None,
+    trust: Trusted = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="List the problems, and estimate time and memory.")
     ] = False,
@@ -94,21 +102,31 @@ def run(
 
     with _sigterm_interrupts():
         share = None if shard is None else parsing.parse_shard(shard)
-        if share:
-            db = db or "fusetune-{}-of-{}.db".format(*share)
-        db = DEFAULT_DB if db is None else db
+        merged = DEFAULT_DB if db is None else db
+        db = (db or "fusetune-{}-of-{}.db".format(*share)) if share else merged
         if output is not None:
             check_output(output, db)  # before torch is loaded; the inputs are known only after
-        plan = plan_from(context, words, kernels, model)
+        devices = parsing.split_list((device or "").lower())
+        if ray is not None and devices:
+            raise InputError("--device names this machine's devices, so it cannot go with --ray")
+        opener = partial(_workers, devices, ray, force, timeout)
+        if upkeep := ["--stale"] * stale + ["--uncovered"] * uncovered:
+            if len(upkeep) > 1 or model is not None or parsing.parse_words(words or ())[0] is not None:
+                raise InputError("give only one of a spec, --model, --stale and --uncovered")
+            if uncovered and not server:
+                raise InputError("--uncovered asks a server: add --server URL, or set FUSETUNE_SERVER")
+            from fusetune.cli.upkeep import upkeep_plan
+
+            plan = upkeep_plan(context, devices, opener, merged)
+        else:
+            plan = plan_from(context, words, kernels, model)
         if output is not None:
             check_output(output, db, plan.inputs)
 
         from fusetune.cli.sweep_view import show_forecast
         from fusetune.plan import jobs as ordering
         from fusetune.plan.specs import parse_strategy
-        from fusetune.sweep.cluster import ray_workers
         from fusetune.sweep.forecast import forecast
-        from fusetune.sweep.local import local_workers
         from fusetune.sweep.outcomes import Settings
 
         seconds = plan.budget if budget is None else parsing.parse_budget(budget)
@@ -117,30 +135,38 @@ def run(
             strategy=(plan.strategy or "model") if strategy is None else parse_strategy(strategy),
             seed=(plan.seed or 0) if seed is None else parsing.parse_seed(seed),
             deadline=math.inf if seconds is None else began + seconds - min(_CLOSING_SECONDS, seconds / 10),
-            command=_command(words, kernels, model, shard),
+            command=_command([*upkeep, *(words or ())], kernels, model, shard),
             labels=parse_labels(labels),
         )
-        jobs, devices = plan.jobs, parsing.split_list((device or "").lower())
+        jobs = plan.jobs
         if share:
-            jobs = ordering.shard(jobs, *share)
+            jobs = (ordering.hashed_shard if upkeep else ordering.shard)(jobs, *share)
         if seconds is not None and not plan.ranked:
             jobs = ordering.spread(jobs)
         if server:
             from fusetune.remote.client import Client
 
             Client(server).close()  # a slip in the address is found now, and not after the sweep
-        if ray is not None and devices:
-            raise InputError("--device names this machine's devices, so it cannot go with --ray")
+        if not plan.jobs and not (dry_run and as_json):
+            _conclude_idle(db, None if dry_run else output, as_json=as_json)
+            return
         if dry_run:
             show_forecast(forecast(jobs, settings, devices), seconds, as_json=as_json)
             return
 
-        if ray is None:
-            opener: Opener = partial(local_workers, devices, force, timeout)
-        else:
-            opener = partial(ray_workers, ray, force, timeout)
         with _swept(jobs, settings, opener, db, server, wal=shard is None) as (report, store):
             _conclude(report.in_order_of(plan.jobs), store, output, budgeted=seconds is not None, as_json=as_json)
+
+
+def _workers(
+    devices: Sequence[str], ray: str | None, force: bool, timeout: float, watcher: "Watcher", deadline: float
+) -> contextlib.AbstractContextManager[Sequence["AnyWorker"]]:
+    from fusetune.sweep.cluster import ray_workers
+    from fusetune.sweep.local import local_workers
+
+    if ray is None:
+        return local_workers(devices, force, timeout, watcher, deadline)
+    return ray_workers(ray, force, timeout, watcher, deadline)
 
 
 @contextlib.contextmanager
@@ -148,8 +174,10 @@ def _swept(
     jobs: Sequence["Job"], settings: "Settings", opener: Opener, db: str, server: str | None, *, wal: bool
 ) -> Iterator[tuple["Report", "Store"]]:
     """Runs the sweep and frees the devices. The database is opened only after them, and stays open."""
+    from fusetune.cli.results import whoami
     from fusetune.cli.sweep_view import Display
     from fusetune.measure import OutOfTime
+    from fusetune.plan.origins import origins_of
     from fusetune.store import open_store
     from fusetune.sweep.outcomes import Outcome, Report
     from fusetune.sweep.sweep import Sweep
@@ -161,6 +189,7 @@ def _swept(
             except OutOfTime:
                 workers = []
             store = storing.enter_context(open_store(db, create=True, wal=wal))
+            store.recordings.origins.add(origins_of(jobs, whoami()))
             if server:
                 from fusetune.remote import Sender
 
@@ -176,7 +205,6 @@ def _swept(
 
 def _conclude(report: "Report", store: "Store", output: str | None, *, budgeted: bool, as_json: bool) -> None:
     from fusetune.cli.sweep_view import show_report
-    from fusetune.select import build_table
 
     failed = report.having("failed")
     if failed and len(failed) == len(report.outcomes) and not any(each.measured or each.failures for each in failed):
@@ -191,13 +219,31 @@ def _conclude(report: "Report", store: "Store", output: str | None, *, budgeted:
         say("Interrupted. Every finished trial is stored.", err=True)
         raise KeyboardInterrupt
     if output is not None:
-        if not (table := build_table(store)).entries:
-            raise FusetuneError(f"no problem has a winner, so {output} was not written")
-        table.write(os.path.expanduser(output))
-        warn_of_suffix(output, "JSON")
-        say(f"Wrote {output}, with the winners of {len(table.entries):,} problems.", err=as_json)
+        _export(store, output, as_json=as_json)
     if failed:
         raise typer.Exit(1)
+
+
+def _conclude_idle(db: str, output: str | None, *, as_json: bool) -> None:
+    """With nothing to tune, --json and --output still give what a script expects."""
+    from fusetune.store import open_store
+    from fusetune.sweep.outcomes import Report
+
+    if as_json:
+        print_json(Report([]).to_json())
+    if output is not None:
+        with open_store(db) as store:
+            _export(store, output, as_json=as_json)
+
+
+def _export(store: "Store", output: str, *, as_json: bool) -> None:
+    from fusetune.select import build_table
+
+    if not (table := build_table(store)).entries:
+        raise FusetuneError(f"no problem has a winner, so {output} was not written")
+    table.write(os.path.expanduser(output))
+    warn_of_suffix(output, "JSON")
+    say(f"Wrote {output}, with the winners of {len(table.entries):,} problems.", err=as_json)
 
 
 def _command(words: list[str] | None, kernels: list[str] | None, model: str | None, shard: str | None) -> str:

@@ -47,6 +47,7 @@ class Recorded:
     path: Path
     calls: Mapping[Problem, int]
     notes: list[str] = field(default_factory=list)
+    untrusted: bool = False  # whether it holds launches from a server
 
 
 Input = Document | ModelConfig | Recorded
@@ -56,6 +57,8 @@ def read_input(spec: str | None, model: str | None) -> Input | None:
     """The content of the file that the arguments name. A preset or a kernel gives None."""
     if spec is not None and model is not None:
         raise InputError("give a spec or --model, not both")
+    if spec is not None and spec.lower().startswith(("http://", "https://")):
+        raise InputError("a spec is not an address. To tune a server's list, use `tune run --uncovered --server URL`")
     path = Path(os.path.expanduser(spec or model or ""))
     if model is not None and not os.path.exists(path) and _HUB_NAME.fullmatch(model) and path.suffix != ".json":
         return _model(_download(model))
@@ -63,9 +66,13 @@ def read_input(spec: str | None, model: str | None) -> Input | None:
         return _model(path / "config.json" if os.path.isdir(path) else path)
     if spec is not None and spec.lower().endswith(_SPECS):
         return read_document(path)
-    if spec is not None and spec.lower().endswith(_RECORDINGS):
+    if spec is not None and names_recording(spec):
         return read_recorded(path)
     return None
+
+
+def names_recording(word: str) -> bool:
+    return word.lower().endswith(_RECORDINGS)
 
 
 def read_recorded(path: str | Path) -> Recorded:
@@ -74,7 +81,8 @@ def read_recorded(path: str | Path) -> Recorded:
         recording = read_recording(path)
     notes = [*(str(warning.message) for warning in caught), *recording.unrepeatable()]
     explained = {problem.kernel for problem in recording.reasons} - {problem.kernel for problem in recording.launches}
-    return Recorded(Path(path), {p: n for p, n in recording.calls.items() if p.kernel not in explained}, notes)
+    calls = {problem: count for problem, count in recording.calls.items() if problem.kernel not in explained}
+    return Recorded(Path(path), calls, notes, bool(recording.untrusted))
 
 
 def _download(name: str) -> Path:

@@ -5,9 +5,10 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from fusetune_core.errors import InputError
-from fusetune_core.types import Problem
+from fusetune_core.types import Device, Environment, Problem
 
 MAX_PROBLEMS = 100_000
 
@@ -19,6 +20,15 @@ class Job:
     reference: str
     problem: Problem
     trials: int | None = None  # None leaves it to the sweep
+
+
+class Tuned(NamedTuple):
+    """A study that has a winner. It is `displaced` if its database exports another environment's instead."""
+
+    problem: Problem
+    device: Device
+    environment: Environment
+    displaced: bool
 
 
 @dataclass(frozen=True)
@@ -49,6 +59,15 @@ def shard(jobs: Sequence[Job], index: int, count: int) -> list[Job]:
     return [job for job in jobs if job.problem in mine]
 
 
+def hashed_shard(jobs: Sequence[Job], index: int, count: int) -> list[Job]:
+    """For a list that changes while the shards start: a problem's share does not depend on the other problems."""
+    return [job for job in jobs if int.from_bytes(_hash(job)) % count == index - 1]
+
+
+def _hash(job: Job) -> bytes:
+    return hashlib.sha256(job.problem.key.encode()).digest()
+
+
 def spread(jobs: Sequence[Job]) -> list[Job]:
     """An order in which any first few are a fair sample.
 
@@ -56,7 +75,7 @@ def spread(jobs: Sequence[Job]) -> list[Job]:
     """
     seen: Counter[object] = Counter()
     places = {}
-    for job in sorted(jobs, key=lambda job: hashlib.sha256(job.problem.key.encode()).digest()):
+    for job in sorted(jobs, key=_hash):
         depth = seen[job.problem.family]
         places[job] = depth, seen[job.problem.kernel, depth]
         seen.update([job.problem.family, (job.problem.kernel, depth)])

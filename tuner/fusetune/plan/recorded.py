@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from fusetune.plan.costs import call_cost, is_empty
 from fusetune.plan.grids import Found, flag_values
 from fusetune.plan.jobs import MAX_PROBLEMS, Job, Plan
 from fusetune_core.errors import InputError
@@ -14,12 +15,15 @@ from fusetune_kernels.kernel import Kernel
 
 FEW = 16  # a family with no more sizes than this is not folded
 HEAVY = 0.1  # a size with this share of its family's calls or cost is always measured itself
-_FLOPS_PER_BYTE = 50  # these two only rank problems, so a rough machine will do
-_CALL_BYTES = 100_000
 
 
 def plan_recorded(
-    calls: Mapping[Problem, int], kernels: Sequence[Found], flags: Mapping[str, Sequence[str]], *, chosen: bool
+    calls: Mapping[Problem, int],
+    kernels: Sequence[Found],
+    flags: Mapping[str, Sequence[str]],
+    *,
+    chosen: bool,
+    notes: Sequence[str] = (),
 ) -> Plan:
     """Flags keep the problems that have one of their values. `chosen` says that the user listed the kernels."""
     by_name = {found.kernel.name: found for found in kernels}
@@ -30,17 +34,11 @@ def plan_recorded(
         if problem.kernel not in by_name:
             if not chosen:
                 left_out[f"{problem.kernel!r:.100} is not an installed kernel (--kernel FILE.py:NAME gives one)"] += 1
-        elif isinstance(kernel := by_name[problem.kernel].kernel, RecordedKernel) and problem not in kernel.launches:
-            left_out[f"no launch of {problem.kernel} at that size was recorded"] += 1
-        elif not all(
-            size for name, size in problem.sizes if not isinstance(kernel, RecordedKernel) or name.startswith("dim")
-        ):
-            left_out["an empty tensor has nothing to tune"] += 1
-        elif (cost := _cost(by_name[problem.kernel].kernel, problem)) is None:
-            left_out[f"this version of {problem.kernel} has no such axes or dtype"] += 1
-        elif _matches(by_name[problem.kernel].kernel, problem, wanted[problem.kernel]):
-            families[problem.family][problem] = max(count, 1) * cost
-    notes = [f"Left out {count:,} of the recorded problems: {why}." for why, count in left_out.items()]
+        elif why := why_untunable(kernel := by_name[problem.kernel].kernel, problem):
+            left_out[why] += 1
+        elif matches(kernel, wanted[problem.kernel], problem):
+            families[problem.family][problem] = max(count, 1) * call_cost(*work_of(kernel, problem) or (0, 0))
+    notes = [*notes, *(f"Left out {count:,} of the recorded problems: {why}." for why, count in left_out.items())]
     costs = {problem: cost for family in families.values() for problem, cost in fold(family, calls).items()}
     if not costs:
         raise InputError(" ".join(["the recording holds no problem to tune with these flags.", *notes]))
@@ -82,15 +80,24 @@ def _values(kernel: Kernel, problem: Problem) -> dict[str, Any]:
     return {name: kernel.axis(name).default for name in kernel.added_axes} | dict(problem.axes)
 
 
-def _matches(kernel: Kernel, problem: Problem, wanted: Mapping[str, Sequence[Any]]) -> bool:
+def matches(kernel: Kernel, wanted: Mapping[str, Sequence[Any]], problem: Problem) -> bool:
     return all(_values(kernel, problem).get(axis) in values for axis, values in wanted.items())
 
 
-def _cost(kernel: Kernel, problem: Problem) -> float | None:
-    """The relative time of one call, or None for a problem that the kernel does not know."""
+def why_untunable(kernel: Kernel, problem: Problem) -> str:
+    """Empty if the kernel can tune a problem that was recorded or stored."""
+    if isinstance(kernel, RecordedKernel) and problem not in kernel.launches:
+        return f"no launch of {problem.kernel} at that size was recorded"
+    if is_empty(problem):
+        return "an empty tensor has nothing to tune"
+    return "" if work_of(kernel, problem) else f"this version of {problem.kernel} has no such axes or dtype"
+
+
+def work_of(kernel: Kernel, problem: Problem) -> tuple[int, int] | None:
+    """The bytes and FLOPs of one call, or None for a problem that the kernel does not know."""
     try:
         if isinstance(kernel, RecordedKernel) or kernel.problem_of(_values(kernel, problem)) == problem:
-            return _CALL_BYTES + max(kernel.bytes(problem), kernel.flops(problem) / _FLOPS_PER_BYTE)
-    except (LookupError, TypeError, ValueError):
+            return max(int(kernel.bytes(problem)), 0), max(int(kernel.flops(problem)), 0)
+    except (LookupError, TypeError, ValueError, ArithmeticError):
         pass
     return None

@@ -136,13 +136,13 @@ def adopted_kernels(given: Recorded, choices: Choices, names: Sequence[str] = ()
     """A recording's autotuned kernels. Each of `names` keeps those whose dotted name ends with it."""
     kernels = recorded_kernels(os.path.abspath(given.path), choices)
     for name in names:
-        if not any(_ends_with(each, name) for each in kernels):
+        if not any(ends_with(each, name) for each in kernels):
             raise unknown(f"kernel in {given.path}:", name, [each.rpartition(".")[2] for each in kernels])
-    kept = [each for each in kernels if not names or any(_ends_with(each, name) for name in names)]
+    kept = [each for each in kernels if not names or any(ends_with(each, name) for name in names)]
     return [Found(reference_to(given.path, name, choices), kernels[name]) for name in kept]
 
 
-def _ends_with(dotted: str, name: str) -> bool:
+def ends_with(dotted: str, name: str) -> bool:
     return f".{dotted}".endswith(f".{name}")
 
 
@@ -152,7 +152,7 @@ def _recorded(
     notes, adopted = list(given.notes), adopted_kernels(given, choices)
     kernels = [] if names else [*installed(notes), *adopted]
     for name in names:
-        kernels += [found for found in adopted if _ends_with(found.kernel.name, name)] or [locate(name)]
+        kernels += [found for found in adopted if ends_with(found.kernel.name, name)] or [locate(name)]
     check_flags([found.kernel for found in kernels], flags, options)
-    plan = plan_recorded(given.calls, kernels, flags, chosen=bool(names))
-    return replace(plan, notes=notes + plan.notes, inputs=_inputs(given, kernels))
+    plan = plan_recorded(given.calls, kernels, flags, chosen=bool(names), notes=notes)
+    return replace(plan, inputs=_inputs(given, kernels))
