@@ -29,7 +29,9 @@ from fusetune.cli.planning import (
     plan_from,
 )
 from fusetune.cli.program import program_name
+from fusetune.cli.results import whoami
 from fusetune.cli.streams import as_text
+from fusetune.cli.upkeep import upkeep_plan
 from fusetune.plan import parsing
 from fusetune_core.errors import FusetuneError, InputError
 
@@ -115,8 +117,6 @@ def run(
                 raise InputError("give only one of a spec, --model, --stale and --uncovered")
             if uncovered and not server:
                 raise InputError("--uncovered asks a server: add --server URL, or set FUSETUNE_SERVER")
-            from fusetune.cli.upkeep import upkeep_plan
-
             plan = upkeep_plan(context, devices, opener, merged)
         else:
             plan = plan_from(context, words, kernels, model)
@@ -174,7 +174,6 @@ def _swept(
     jobs: Sequence["Job"], settings: "Settings", opener: Opener, db: str, server: str | None, *, wal: bool
 ) -> Iterator[tuple["Report", "Store"]]:
     """Runs the sweep and frees the devices. The database is opened only after them, and stays open."""
-    from fusetune.cli.results import whoami
     from fusetune.cli.sweep_view import Display
     from fusetune.measure import OutOfTime
     from fusetune.plan.origins import origins_of

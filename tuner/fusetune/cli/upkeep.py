@@ -1,5 +1,7 @@
 """The plans of `tune run --stale` and `--uncovered`, which come from a database or a server and not from a spec."""
 
+from __future__ import annotations
+
 import contextlib
 import math
 import os
@@ -7,32 +9,26 @@ from collections.abc import Collection, Sequence
 from functools import cache
 from typing import TYPE_CHECKING
 
-import torch
 import typer
 
 from fusetune.cli.common import say
 from fusetune.cli.planning import choices_of, kernel_references, options_of, plan_from, scratch_folder, trust_of
 from fusetune.cli.results import whoami
-from fusetune.measure import Worker, has_device, visible_devices
-from fusetune.plan import Plan
-from fusetune.plan.jobs import Tuned
-from fusetune.plan.origins import Finder
+from fusetune.plan.jobs import Plan, Tuned
 from fusetune.plan.parsing import parse_words
-from fusetune.plan.stale import EnvironmentOf, plan_stale
-from fusetune.remote import Client, Unreachable
-from fusetune.store import open_store
-from fusetune.sweep.outcomes import Silent
 from fusetune_core.errors import FusetuneError, InputError
 from fusetune_core.origins import Origin
 from fusetune_core.types import Device
-from fusetune_kernels.runtime.devices import describe_device
 
 if TYPE_CHECKING:
     from fusetune.cli.run import Opener
+    from fusetune.plan.stale import EnvironmentOf
 
 
-def upkeep_plan(context: typer.Context, names: Sequence[str], opener: "Opener", db: str) -> Plan:
+def upkeep_plan(context: typer.Context, names: Sequence[str], opener: Opener, db: str) -> Plan:
     """The plan for the devices that `names` gives, or for a cluster's. Its notes are printed, and it may be empty."""
+    from fusetune.sweep.outcomes import Silent
+
     asked = context.params
     with contextlib.ExitStack() as stack:
         workers = cache(lambda: stack.enter_context(opener(Silent(), math.inf)))  # they start only if they are needed
@@ -50,6 +46,11 @@ def upkeep_plan(context: typer.Context, names: Sequence[str], opener: "Opener", 
 
 
 def _devices_here(names: Sequence[str]) -> list[Device]:
+    import torch
+
+    from fusetune.measure import Worker, has_device, visible_devices
+    from fusetune_kernels.runtime.devices import describe_device
+
     names = [Worker(name).name for name in names] or visible_devices()
     if missing := [name for name in names if not has_device(name)]:
         raise InputError(f"this machine has no {missing[0]}")
@@ -58,6 +59,11 @@ def _devices_here(names: Sequence[str]) -> list[Device]:
 
 def _stale(context: typer.Context, devices: Collection[Device], db: str, environment_of: EnvironmentOf) -> Plan:
     """What is stale for these devices, in the database or on the server. With a server, the database may be new."""
+    from fusetune.plan.origins import Finder
+    from fusetune.plan.stale import plan_stale
+    from fusetune.remote import Client, Unreachable
+    from fusetune.store import open_store
+
     asked, databases, origins = context.params, [], list[Origin]()
     if not asked["server"] or "://" in db or os.path.exists(os.path.expanduser(db)):
         with open_store(db) as store:
@@ -88,6 +94,8 @@ def _stale(context: typer.Context, devices: Collection[Device], db: str, environ
 
 def _uncovered(context: typer.Context, devices: Collection[Device]) -> Plan:
     """What jobs called on these devices that the server's live release has no entry for."""
+    from fusetune.remote import Client
+
     asked, path = context.params, scratch_folder(context) / "uncovered.jsonl"
     with Client(asked["server"]) as client:
         if not path.write_bytes(b"".join(map(client.uncovered, devices))):
