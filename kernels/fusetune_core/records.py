@@ -15,6 +15,11 @@ STATUSES = ("ok", "wrong", "unrepeatable", "compile_error", "out_of_resources", 
 NOISY = "noisy"  # the note, holding the cause, on a trial that was timed while other work took its cores
 AUTOTUNE_SECONDS = "autotune_seconds"  # the note on the trial of the config that Triton picks: how long picking took
 WARM = "warm_us"  # the note on a round's trial: its time with a producer before it and a consumer after, in µs
+FOLLOWS = "follows"  # the note on a round's first trial: the ids of rounds that were stored before it began
+PRUNED = "pruned"  # the note on a trial that keeps only its median: how many samples it had
+# Notes that a database adds as it reads. They are never stored or sent.
+IMPLAUSIBLE = "implausible"  # why the device cannot have been that fast
+MISDATED = "misdated"  # on a round's trials: it was dated in the future when it arrived
 # Notes on a benchmark's trials.
 CODE = "code"  # a hash of the candidate's source, or nothing if it could not be read
 PEAK_BYTES = "peak_bytes"  # the most that one call had allocated, its outputs included
@@ -39,6 +44,8 @@ class Run(Record):
     peak_flops: Annotated[Mapping[str, Rate], Limits(max_length=100)] = field(default_factory=dict)
     id: Id = field(default_factory=new_id)
     started: Timestamp = field(default_factory=time.time)
+    user: str = ""
+    labels: Annotated[Mapping[str, str], Limits(max_length=100)] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -105,6 +112,10 @@ class Round(Record):
     def noise(self) -> str:
         """Why this round's times cannot be trusted, or nothing for a quiet round."""
         return _noise(self.trials)
+
+    @property
+    def pruned(self) -> bool:
+        return any(PRUNED in trial.notes for trial in self.trials)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What was measured: runs, studies and their trials."""
+"""What was measured: studies and their trials."""
 
 from typing import Annotated
 
@@ -9,7 +9,7 @@ from fusetune import select
 from fusetune.store import Page
 from fusetune_core.records import STATUSES
 from fusetune_server.access import Db, Reader
-from fusetune_server.api.common import CSV, Json, Named, Paged, Where, csv_download
+from fusetune_server.api.common import CSV, Json, Paged, Where, csv_download
 
 router = APIRouter(tags=["results"])
 
@@ -24,18 +24,6 @@ def revision(store: Db, _: Reader) -> Revision:
     """Cheap to poll: `revision` rises when results, progress or rules change, and `release` is the latest's number."""
     latest = store.releases.latest()
     return Revision(revision=store.revision(), release=latest.number if latest else None)
-
-
-@router.get("/runs")
-def runs(store: Db, _: Reader, paging: Paged, device: Named = "", running: bool = False) -> Page[Json]:
-    """Sweeps with their progress, newest first."""
-    return paging.of(store.runs(device=device, running=running, offset=paging.offset, limit=paging.limit))
-
-
-@router.get("/runs/{run}")
-def run(run: str, store: Db, _: Reader) -> Json:
-    """One sweep."""
-    return store.run(run).to_json()
 
 
 @router.get("/studies")

@@ -4,7 +4,6 @@ import json
 from dataclasses import replace
 
 import pytest
-from alembic import command
 
 from fusetune.store import Added, Batch, NotFound, open_store, versions, wire
 from fusetune.store.merging import merge
@@ -12,6 +11,7 @@ from fusetune_core.errors import InputError
 from fusetune_core.fields import MAX_TEXT
 from fusetune_core.records import UNCHECKED
 from support import history
+from support.released import write_released
 
 TIMES = {"torch": 2e-5, "mine": 1e-5, "bad": "wrong"}
 SHA = history.make_commit(0).sha
@@ -54,12 +54,8 @@ def test_a_batch_names_comparisons_only_if_it_has_some():
     assert "comparisons" not in json.loads(wire.dump_batch(Batch([history.make_run()])))
 
 
-def test_a_database_from_before_benchmarks_is_read_as_it_is_and_upgraded_by_a_writer(database_url, monkeypatch):
-    with monkeypatch.context() as patch:
-        upgrade = command.upgrade
-        patch.setattr(command, "upgrade", lambda config, _: upgrade(config, "0001"))
-        with open_store(database_url, create=True) as old:
-            history.fill(old, 2)
+def test_a_database_from_before_benchmarks_is_read_as_it_is_and_upgraded_by_a_writer(database_url):
+    write_released(database_url)
 
     def version(store):
         with store._database.read() as connection:
@@ -67,11 +63,11 @@ def test_a_database_from_before_benchmarks_is_read_as_it_is_and_upgraded_by_a_wr
 
     with open_store(database_url) as reader:
         assert (reader.benchmarks.at_commit(SHA), reader.benchmarks.series()) == ([], [])
-        assert sum(batch.trial_count for batch in reader.outbox.batches()) == reader.outbox.unsent_trials("x") == 24
+        assert sum(batch.trial_count for batch in reader.outbox.batches()) == reader.outbox.unsent_trials("y") == 8
         assert version(reader) == "0001"
         with open_store(database_url, write=True) as writer:
             run = history.make_run()
             writer.ingest(Batch([run], comparisons=[history.make_comparison(run, TIMES)]))
         assert version(reader) == "0002"
         assert len(reader.benchmarks.at_commit(SHA)) == 1
-        assert [row.trials for row in reader.catalog().rows] == [12, 12]
+        assert [row.trials for row in reader.catalog().rows] == [4, 4]

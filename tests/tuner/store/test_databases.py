@@ -126,7 +126,7 @@ def test_a_database_of_each_version_still_works(tmp_path, version):
             (history.DEFAULT, False),
         ]
         assert store.releases.content(store.releases.get("v1")) == table.dumps().encode()
-        assert sum(store.ingest(batch).duplicates for batch in store.outbox.batches()) == 8 + 3 * (version > "0001")
+        assert sum(store.ingest(batch).duplicates for batch in store.outbox.batches()) == 8 + 5 * (version > "0001")
         history.fill(store, 1, seed=1)
         assert [row.trials for row in store.catalog().rows] == [16, 4]
 

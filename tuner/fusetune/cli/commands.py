@@ -41,6 +41,12 @@ TASKS = {
         "push": "Send a server the results that it does not have yet.",
         "import": "Merge other databases' results into this one.",
     },
+    "Keep the database": {
+        "runs": "List runs, and retract one that should not count.",
+        "prune": "Drop the samples of stale and superseded trials.",
+        "backup": "Write everything to one SQLite file.",
+        "restore": "Load a backup into an empty database.",
+    },
 }
 _TEXT = ("note", "reason", "name", "release", "rollback", "device")  # arguments that never name a file
 

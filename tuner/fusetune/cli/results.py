@@ -1,7 +1,5 @@
 """Options and output that the commands which read or edit results share."""
 
-import getpass
-import os
 import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
@@ -9,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fusetune.cli.problems import FIGURES, figures, print_problems
+from fusetune.users import whoami as whoami
 from fusetune_core.errors import InputError
 from fusetune_dashboards.units import number
 
@@ -57,13 +56,6 @@ def read_filter(
     if kernel:
         raise InputError(f"unexpected argument {word!r:.100}")
     return read_words(context, catalog, words, word, device, environment)[1]
-
-
-def whoami() -> str:
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):  # a container's user often has no name
-        return f"uid {os.getuid()}"
 
 
 def microseconds(seconds: float | None) -> str:

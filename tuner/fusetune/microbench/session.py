@@ -14,6 +14,7 @@ from fusetune.measure.functions.client import FunctionWorker
 from fusetune.measure.worker.client import TIMEOUT
 from fusetune.microbench.git import current_commit
 from fusetune.microbench.result import Result
+from fusetune.users import whoami
 from fusetune_core.errors import InputError
 from fusetune_core.records import Comparison, Run
 
@@ -46,6 +47,7 @@ class Session:
         with contextlib.ExitStack() as stack:
             worker = stack.enter_context(FunctionWorker(str(device), force=self.force, timeout=timeout))
             run = (worker.run if benchmark.needs_peaks else worker.run_without_peaks)(f"bench {benchmark.name}")
+            run = replace(run, user=whoami())
             keep = None if db is None else _keeper(stack, db, run, len(points))
             self.began(benchmark, run, len(points))
             for point in points:
@@ -64,13 +66,24 @@ class Session:
 
 
 def _keeper(stack: contextlib.ExitStack, db: Any, run: Run, planned: int) -> Callable[[Comparison, int], None]:
-    from fusetune.store import Batch, open_store  # SQLAlchemy is slow to import
+    from fusetune.store import Batch, StoreError, open_store  # SQLAlchemy is slow to import
 
     store = stack.enter_context(open_store(db, create=True))
 
+    kept = 0
+
     def keep(comparison: Comparison, done: int) -> None:
+        nonlocal kept
         store.ingest(Batch([run], comparisons=[comparison]))
-        store.set_progress(run.id, planned=planned, done=done, finished=done == planned)
+        store.set_progress(run.id, planned=planned, done=done)
+        kept = done
+
+    @stack.push
+    def end(_: object, error: BaseException | None, __: object) -> None:
+        ending = "finished" if error is None else "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
+        if kept:
+            with contextlib.suppress(StoreError):
+                store.set_progress(run.id, planned=planned, done=kept if error else planned, ending=ending)
 
     return keep
 

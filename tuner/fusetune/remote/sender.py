@@ -12,7 +12,8 @@ from typing import Self
 
 from fusetune.remote.client import Client, TooLarge, Unreachable
 from fusetune.store import Added, Store, StoreError
-from fusetune_core.errors import FusetuneError
+from fusetune.store.wire import for_first_release
+from fusetune_core.errors import FusetuneError, InputError
 
 BATCH_TRIALS = 1000
 INTERVAL_S = 2.0  # between looks at the database; rare, because the CPU may be the device that is being timed
@@ -22,14 +23,19 @@ FLUSH_S = 20.0  # how long the end of a sweep waits for a server that has stoppe
 
 def push(store: Store, client: Client) -> Iterator[Added]:
     """Sends batches until none is left, giving the server's receipt for each."""
-    limit = BATCH_TRIALS
+    limit, old_server = BATCH_TRIALS, False
     while outgoing := store.outbox.unsent(client.url, limit):
         try:
-            added = client.send(outgoing.batch)
+            added = client.send(for_first_release(outgoing.batch) if old_server else outgoing.batch)
         except TooLarge:
             if limit == 1:
                 raise
             limit //= 2
+            continue
+        except InputError as error:
+            if old_server or "Extra inputs are not permitted" not in str(error):
+                raise
+            old_server = True
             continue
         store.outbox.mark_sent(client.url, outgoing.cursor)
         yield added

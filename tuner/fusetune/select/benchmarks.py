@@ -115,5 +115,8 @@ def _absolute(trials: tuple[Trial, Trial], before: Comparison, after: Comparison
 
 
 def standing(comparisons: Iterable[Comparison]) -> dict[str, Comparison]:
-    """By key, the newest quiet measurement of each point, or the newest of all if none is quiet."""
-    return {each.key: each for each in sorted(comparisons, key=lambda each: (not each.noise, each.created, each.id))}
+    """By key, the newest quiet measurement of each point, or the newest of all if none is quiet.
+
+    `comparisons` are oldest first, as the store gives them: their own dates may come from a wrong clock.
+    """
+    return {each.key: each for each in sorted(comparisons, key=lambda each: not each.noise)}

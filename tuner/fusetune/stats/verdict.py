@@ -1,12 +1,13 @@
 """Picks a round's winner. Pure: the same round and rules always give the same decision."""
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from fusetune.stats.chronology import oldest_first
 from fusetune.stats.statistics import Interval, median_interval, ratio_interval
-from fusetune_core.records import NOISY, WARM, Round, Trial
+from fusetune_core.records import IMPLAUSIBLE, NOISY, PRUNED, WARM, Round, Trial
 from fusetune_core.types import TORCH, Config
 
 MARGIN = 0.02  # the least gain that replaces a winner
@@ -14,6 +15,7 @@ MOST_LOST = 0.05  # by a substitute, at the far end of its interval. A loose tie
 WARM_LOSS = 0.02  # of the default's time: the most that a winner may add to it when the caches are warm
 ERROR_RATE = 0.05  # two-sided, for all of a round's challengers together
 REJECTED = ("wrong", "unrepeatable")  # one such trial bars its config from the study for good
+_NO_SAMPLES = "its samples were pruned, so only medians are left"
 
 
 class Substitute(NamedTuple):
@@ -61,10 +63,12 @@ class Comparisons:
     """The comparisons within one round, each at a confidence that makes them hold for all challengers at once."""
 
     def __init__(self, round_: Round | None) -> None:
-        timed = sorted((t for t in (round_.trials if round_ else ()) if t.samples), key=lambda t: t.config.key)
+        believed = (t for t in (round_.trials if round_ else ()) if t.samples and IMPLAUSIBLE not in t.notes)
+        timed = sorted(believed, key=lambda t: t.config.key)
         self.samples = {trial.config: trial.samples for trial in timed}
         self.confidence = 1 - ERROR_RATE / max(len(timed) - 1, 1)
         self.times = {config: median_interval(samples, self.confidence) for config, samples in self.samples.items()}
+        self._medians_only = bool(round_ and round_.pruned)
         self._speedups: dict[tuple[Config, Config], Interval] = {}
 
     def speedup(self, config: Config, over: Config) -> Interval:
@@ -77,7 +81,7 @@ class Comparisons:
 
     def beats(self, config: Config, other: Config) -> bool:
         gain = self.speedup(config, other)
-        return gain.low > 1 and gain.value > 1 + MARGIN
+        return (gain.low > 1 or self._medians_only) and gain.value > 1 + MARGIN
 
     def fastest(self, configs: Collection[Config]) -> Config | None:
         return min(configs, key=lambda config: self.times[config].value, default=None)
@@ -90,7 +94,11 @@ def noise_of(trial: Trial) -> str:
 
 def deciding_round(rounds: Iterable[Round], excluded: Collection[Config] = ()) -> Round | None:
     """The newest quiet round. A noisy one after it decides only if nothing in the quiet one may win."""
-    ordered = sorted(rounds, key=lambda round_: (round_.created, round_.id))
+    return last_deciding(oldest_first(rounds), excluded)
+
+
+def last_deciding(ordered: Sequence[Round], excluded: Collection[Config] = ()) -> Round | None:
+    """`deciding_round`, of rounds that are already oldest first."""
     quiet = next((round_ for round_ in reversed(ordered) if not round_.noise), None)
     if quiet and any(trial.samples and trial.config not in excluded for trial in quiet.trials):
         return quiet
@@ -134,8 +142,8 @@ def judge(
         pin = None
     if pin is not None and pin.config not in eligible:
         time, why = median_interval(pin.samples), "pinned; the deciding round has no time for it"
-        repeatable = pin.config not in unrepeatable
-        return Decision(pin.config, time, None, None, why, repeatable=repeatable, pinned=True, noise=noise_of(pin))
+        repeatable, noise = pin.config not in unrepeatable, noise_of(pin) or _NO_SAMPLES * (PRUNED in pin.notes)
+        return Decision(pin.config, time, None, None, why, repeatable=repeatable, pinned=True, noise=noise)
     if round_ is None or not eligible:
         return None
     held_back = pin is None and any(comparisons.beats(config, default) for config in losers)
@@ -160,6 +168,7 @@ def judge(
     ]
     losses = {c: comparisons.speedup(winner, c) for c in ties if c not in shaky or winner in shaky}
     close = [c for c, loss in losses.items() if loss.value <= 1 + MARGIN and loss.high <= 1 + MOST_LOST]
+    noise = round_.noise or _NO_SAMPLES * round_.pruned
     return Decision(
         winner,
         comparisons.times[winner],
@@ -167,11 +176,11 @@ def judge(
         over(winner, comparisons.fastest([config for config in comparisons.times if config.implementation == TORCH])),
         why,
         tuple(ties),
-        () if pin or round_.noise else tuple(map(substitute, close)),
+        () if pin or noise else tuple(map(substitute, close)),
         repeatable=winner not in shaky,
         pinned=pin is not None,
         round_id=round_.id,
-        noise=round_.noise,
+        noise=noise,
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import func, select
 
-from fusetune.store import codec
+from fusetune.store import codec, queries
 from fusetune.store.comparisons import with_runs
 from fusetune.store.database import Database, rows_in
 from fusetune.store.errors import NotFound
@@ -63,7 +63,7 @@ class Benchmarks:
         with self._database.read() as connection:
             if not self._database.is_current(connection):
                 return []
-            return with_runs(connection, connection.execute(query))
+            return with_runs(connection, connection.execute(query.where(queries.live(connection, _c.run_id))))
 
     def series(self) -> list[Series]:
         """Sorted by benchmark, device and options."""
@@ -80,7 +80,7 @@ class Benchmarks:
         with self._database.read() as connection:
             if not self._database.is_current(connection):
                 return []
-            groups = connection.execute(query.group_by(_c.series_id)).all()
+            groups = connection.execute(query.where(queries.live(connection, _c.run_id)).group_by(_c.series_id)).all()
             firsts = [first for id_, *_, first in groups if id_ not in self._names]
             named = select(_c.series_id, _c.body, runs.c.device).join(runs)
             for id_, text, device in rows_in(connection, named, _c.seq, firsts):
@@ -92,7 +92,7 @@ class Benchmarks:
         """Those of every comparison in a series, in the order in which they were stored."""
         query = select(*(_c[name] for name in Heading._fields)).where(_c.series_id == series.id)
         with self._database.read() as connection:
-            return sorted(map(Heading._make, connection.execute(query)))
+            return sorted(map(Heading._make, connection.execute(query.where(queries.live(connection, _c.run_id)))))
 
     def load(self, headings: Iterable[Heading]) -> dict[int, tuple[Comparison, Run]]:
         """By `seq`."""

@@ -14,7 +14,7 @@ from sqlalchemy import Connection, select
 from fusetune.store import codec, queries
 from fusetune.store.errors import NotFound
 from fusetune.store.filters import Filter, devices_of, environments_of
-from fusetune.store.schema import studies
+from fusetune.store.schema import WITHDRAWN, studies
 from fusetune.store.types import Rule, StudyRow, short_id
 from fusetune_core.axes import Axis
 from fusetune_core.types import Device, Environment, Problem
@@ -69,9 +69,11 @@ class Catalog:
         for row, study in zip(cast(list[Any], changed), found, strict=True):
             names = sys.intern(study.problem.kernel), short_id(row.device), short_id(row.environment)
             summary = codec.decision_of(row.decision), _statuses(row.statuses), row.updated, row.seen, row.revision
-            rows[row.id] = StudyRow(row.id, study, *(names + summary), "", defaults[names[0]])
+            rows[row.id] = StudyRow(row.id, study, *(names + summary), "", defaults[names[0]], row.round_id)
+            if row.seen == WITHDRAWN:
+                del rows[row.id]
         ordered = list(rows.values())
-        if len(rows) > len(self.rows):
+        if any(id_ not in self._by_id for id_ in rows):
             ordered.sort(key=_order)
         catalog = Catalog(_mark_stale(ordered), rules, revision)
         catalog._described, catalog._defaults = described, defaults

@@ -3,9 +3,9 @@
 import json
 import statistics
 import struct
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from sqlalchemy import Row
 
@@ -14,11 +14,22 @@ from fusetune.stats.verdict import Decision, Substitute, noise_of
 from fusetune.store.types import Build, Progress, Rule, RunRow, TrialRow, digest, study_id
 from fusetune_core.axes import Axis
 from fusetune_core.fields import MAX_TEXT
-from fusetune_core.records import Run, Study, Trial
+from fusetune_core.records import IMPLAUSIBLE, MISDATED, NOISY, Run, Study, Trial
 from fusetune_core.table import Ban, Entry, Table
 from fusetune_core.types import Config, Device, Environment, Problem, canonical
 
 _NOISE = "\nnoisy: "  # joins a decision's cause of noise to its reason, where an older fusetune shows it too
+
+
+class Flags(NamedTuple):
+    """What a database knows against some studies' results, which it adds to their trials as it reads them."""
+
+    noisy: Mapping[str | None, str] = {}  # the cause, by round
+    implausible: Mapping[str, str] = {}  # the cause, by trial
+    misdated: Collection[str] = ()  # rounds
+
+
+_UNFLAGGED = Flags()
 
 
 @lru_cache(65536)
@@ -69,7 +80,7 @@ def shorten(text: str) -> str:
 
 def run_values(run: Run) -> dict[str, Any]:
     return {
-        **vars(run),
+        **{name: value for name, value in vars(run).items() if name not in ("user", "labels")},
         **Progress()._asdict(),
         "device": run.device.key,
         "command": shorten(run.command),
@@ -121,6 +132,7 @@ def study_of(row: Any, documents: Mapping[str, str]) -> Study:
 
 
 def trial_values(trial: Trial, study: str, round_id: str | None) -> dict[str, Any]:
+    notes = {key: note for key, note in trial.notes.items() if key not in (IMPLAUSIBLE, MISDATED)}
     return {
         **vars(trial),
         "study_id": study,
@@ -128,17 +140,21 @@ def trial_values(trial: Trial, study: str, round_id: str | None) -> dict[str, An
         "config": trial.config.key,
         "median": float(statistics.median(trial.samples)) if trial.samples else None,
         "message": shorten(trial.message),
-        "notes": canonical(dict(trial.notes)) if trial.notes else "",
+        "notes": canonical(notes) if notes else "",
         "samples": struct.pack(f"<{len(trial.samples)}d", *trial.samples),
     }
 
 
-def trial_row(row: Any, noisy_rounds: Mapping[str | None, str] | None = None) -> TrialRow:
+def trial_row(row: Any, flags: Flags = _UNFLAGGED) -> TrialRow:
     _, id_, study, run, round_id, config, status, median, repeatable, workspace, created, message, notes, packed = row
     samples = struct.unpack(f"<{len(packed) // 8}d", packed)
     notes = json.loads(notes) if notes else {}
+    if cause := flags.implausible.get(id_):
+        notes |= {IMPLAUSIBLE: cause, NOISY: cause}
+    if round_id in flags.misdated:
+        notes[MISDATED] = True
     trial = Trial(run, config_of(config), status, samples, message, repeatable, workspace, notes, id_, created)
-    return TrialRow(trial, study, round_id, median, noise_of(trial) or (noisy_rounds or {}).get(round_id, ""))
+    return TrialRow(trial, study, round_id, median, noise_of(trial) or flags.noisy.get(round_id, ""))
 
 
 def decision_text(decision: Decision | None) -> str | None:
@@ -168,6 +184,10 @@ def decision_of(text: str | None) -> Decision | None:
         round_id,
         noise,
     )
+
+
+def winner_of(decision: str | None) -> Config | None:
+    return config_of(json.loads(decision)[0]) if decision else None
 
 
 def build_target(problem: Problem, arch: str, environment: Environment) -> str:

@@ -6,11 +6,9 @@ import struct
 from collections.abc import Iterable
 from typing import Any
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection
 
-from fusetune.store import codec
-from fusetune.store.database import rows_in
-from fusetune.store.schema import runs
+from fusetune.store import codec, runs
 from fusetune.store.types import digest
 from fusetune_core.records import Commit, Comparison, Run, Trial
 from fusetune_core.types import Config, canonical
@@ -65,6 +63,5 @@ def comparison_of(row: Any) -> Comparison:
 
 def with_runs(connection: Connection, rows: Iterable[Any]) -> list[tuple[Comparison, Run]]:
     found = [comparison_of(row) for row in rows]
-    stored = rows_in(connection, select(runs), runs.c.id, {each.run_id for each in found})
-    by_id = {row.id: codec.run_row(row).run for row in stored}
+    by_id = {row.run.id: row.run for row in runs.with_ids(connection, {each.run_id for each in found})}
     return [(each, by_id[each.run_id]) for each in found]

@@ -1,14 +1,15 @@
 """Connections and transactions. This is the one place that commits, rolls back, or meets a driver's errors."""
 
 import contextlib
+import importlib
 import os
 import re
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from sqlalchemy import URL, Connection, Engine, create_engine, exc, make_url
+from sqlalchemy import URL, Connection, Engine, Table, create_engine, exc, make_url
 
 from fusetune.store import versions
 from fusetune.store.errors import StoreError
@@ -18,16 +19,29 @@ from fusetune_core.errors import FusetuneError, InputError
 T = TypeVar("T")
 
 _WRITERS_LOCK = int.from_bytes(b"fusetune", "big")
+_CURRENT = "fusetune schema is current"
 _CHUNK = 500  # values in one IN clause
 _READ_ONLY = ("SQLITE_READONLY", "25006", "42501")
 _FULL = ("SQLITE_FULL", "SQLITE_IOERR_WRITE", "SQLITE_IOERR_SHMSIZE", "53100")
 
 
 class Database:
-    """Writers take turns, in Postgres as in SQLite: that keeps summaries exact, and rules out deadlocks."""
+    """Writers take turns, in Postgres as in SQLite: that keeps summaries exact, and rules out deadlocks.
 
-    def __init__(self, location: str | os.PathLike[str], *, write: bool, create: bool, wal: bool) -> None:
+    `upgraded` is called in the transaction that migrates an older database.
+    """
+
+    def __init__(
+        self,
+        location: str | os.PathLike[str],
+        *,
+        write: bool,
+        create: bool,
+        wal: bool,
+        upgraded: Callable[[Connection], None] | None = None,
+    ) -> None:
         target = _parse(os.fspath(location))
+        self._current = True
         self._writable, self._turn = write, threading.Lock()
         self._secrets: list[str] = []
         if isinstance(target, Path):
@@ -45,14 +59,14 @@ class Database:
                 f"SELECT pg_advisory_xact_lock({_WRITERS_LOCK})",
             ]
         try:
-            self._prepare(create)
+            self._prepare(create, upgraded)
             if write and isinstance(target, Path):
                 choose_journal(self._engine, path, wal=wal)
         except BaseException:
             self.close()
             raise
 
-    def _prepare(self, create: bool) -> None:
+    def _prepare(self, create: bool, upgraded: Callable[[Connection], None] | None) -> None:
         try:
             with self.read() as connection:
                 version = versions.stored_version(connection, self.name)
@@ -63,15 +77,25 @@ class Database:
         self._current = self._writable or version == versions.VERSIONS[-1]
         if self._writable and version != versions.VERSIONS[-1]:
             with self.write() as connection:
-                versions.stored_version(connection, self.name)
+                version = versions.stored_version(connection, self.name)  # another writer may have come first
                 versions.upgrade(connection)
+                if upgraded and version in versions.VERSIONS[:-1]:
+                    upgraded(connection)
         elif self._writable and self._engine.name == "postgresql":
             with self.write() as connection:  # a standby or a reader's role is found now, not after the first trial
                 connection.exec_driver_sql("UPDATE clock SET seq = seq WHERE false")
 
     def is_current(self, connection: Connection) -> bool:
-        """Whether the table of comparisons exists. A writer may add it while a reader has the database open."""
-        return self._current or versions.stored_version(connection, self.name) != "0001"
+        return is_current(connection)
+
+    def compact(self) -> None:
+        """Frees the space that changed rows have left. SQLite's file shrinks, and Postgres uses the space again."""
+        with self._turn, self._transaction([]) as connection:
+            if self._engine.name == "sqlite":
+                connection.exec_driver_sql("VACUUM")
+                connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
+            else:
+                connection.exec_driver_sql("VACUUM trials")
 
     def close(self) -> None:
         self._engine.dispose()
@@ -94,6 +118,8 @@ class Database:
             with self._engine.begin() as connection:
                 for statement in opening:
                     connection.exec_driver_sql(statement)
+                # A writer may migrate the database while a reader has it open.
+                connection.info[_CURRENT] = self._current or versions.stored_version(connection, self.name) != "0001"
                 yield connection
         except exc.DBAPIError as error:
             raise self._translate(error) from None
@@ -155,6 +181,18 @@ def _postgres_engine(url: URL) -> Engine:
         raise InputError("Postgres needs its driver: run `pip install 'fusetune[postgres]'`") from None
     except exc.ArgumentError:
         raise InputError("the database URL has a host or port that cannot be read") from None
+
+
+def is_current(connection: Connection) -> bool:
+    """Whether the tables that came after revision 0001 exist. Only a reader meets a database without them."""
+    return bool(connection.info[_CURRENT])
+
+
+def insert_missing(connection: Connection, table: Table, rows: Sequence[dict[str, Any]]) -> None:
+    """Inserts the rows whose primary key is not stored yet."""
+    if rows:
+        dialect = importlib.import_module(f"sqlalchemy.dialects.{connection.dialect.name}")
+        connection.execute(dialect.insert(table).on_conflict_do_nothing(), rows)
 
 
 def chunks(values: Sequence[T], size: int = _CHUNK) -> Iterator[Sequence[T]]:

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 from sqlalchemy import Connection, bindparam, select, update
 
-from fusetune.stats.verdict import REJECTED, deciding_round, judge
+from fusetune.stats.verdict import REJECTED, judge, last_deciding
 from fusetune.store import codec, queries
 from fusetune.store.database import chunks, rows_in
-from fusetune.store.schema import rounds, studies, trials
+from fusetune.store.schema import studies, trials
 from fusetune.store.types import Rule
-from fusetune_core.records import NOISY, Round, Trial
+from fusetune_core.records import IMPLAUSIBLE, NOISY, Round, Trial
 from fusetune_core.types import Config
 
 
@@ -25,7 +25,7 @@ def redecide(connection: Connection, ids: Collection[str], rules: Sequence[Rule]
             binding = [rule for rule in rules if rule.covers(problem, device)]
             pins = [rule.config for rule in binding if rule.kind == "pin"]
             excluded = rejected[row.id] | {rule.config for rule in binding if rule.kind == "ban"}
-            round_ = deciding_round(contenders[row.id], excluded)
+            round_ = last_deciding(contenders[row.id], excluded)
             decision = judge(
                 round_,
                 codec.config_of(row.default_config),
@@ -41,13 +41,14 @@ def redecide(connection: Connection, ids: Collection[str], rules: Sequence[Rule]
 
 
 def _contenders(connection: Connection, ids: Sequence[str]) -> dict[str, list[Round]]:
-    """By study, the rounds that can decide: the newest one and the newest quiet one."""
-    noisy = queries.noisy_rounds(connection, ids)
-    heads = sorted(rows_in(connection, select(rounds), rounds.c.study_id, ids), key=lambda h: (h.created, h.id))
-    newest = {(head.study_id, head.id in noisy): head for head in heads}
+    """By study, the rounds that can decide, the older first: the newest one and the newest quiet one."""
+    flags = queries.flags_of(connection, ids)
+    heads = queries.round_heads(connection, ids, flags)
+    newest = {(head.study_id, head.id in flags.noisy): head.id for head in heads}
+    heads = [head for head in heads if newest[head.study_id, head.id in flags.noisy] == head.id]
     found = defaultdict(list)
-    for (study, _), round_ in zip(newest, queries.rounds_of(connection, newest.values()), strict=True):
-        found[study].append(round_)
+    for head, round_ in zip(heads, queries.rounds_of(connection, heads, flags), strict=True):
+        found[head.study_id].append(round_)
     return found
 
 
@@ -57,6 +58,7 @@ def _faults(connection: Connection, ids: Sequence[str]) -> tuple[dict[str, set[C
     unrepeatable: dict[str, set[Config]] = defaultdict(set)
     faulty = trials.c.status.in_(REJECTED) | trials.c.repeatable.is_(False)
     query = select(trials.c.study_id, trials.c.config, trials.c.status).where(faulty)
+    query = query.where(queries.live(connection, trials.c.run_id))
     for study, config, status in rows_in(connection, query, trials.c.study_id, ids):
         (rejected if status in REJECTED else unrepeatable)[study].add(codec.config_of(config))
     return rejected, unrepeatable
@@ -65,8 +67,9 @@ def _faults(connection: Connection, ids: Sequence[str]) -> tuple[dict[str, set[C
 def newest_ok_trial(connection: Connection, study: str, config: Config) -> Trial | None:
     """The newest quiet one, if there is one. A trial of a noisy round is given with that round's cause."""
     query = select(trials).where(trials.c.study_id == study, trials.c.config == config.key, trials.c.status == "ok")
-    noisy = queries.noisy_rounds(connection, [study])
-    found = [codec.trial_row(row, noisy) for row in connection.execute(query)]
+    query, flags = query.where(queries.live(connection, trials.c.run_id)), queries.flags_of(connection, [study])
+    stored = (codec.trial_row(row, flags) for row in connection.execute(query))
+    found = [row for row in stored if IMPLAUSIBLE not in row.trial.notes]
     best = max(found, key=lambda row: (not row.noise, row.trial.created, row.trial.id), default=None)
     if best is None:
         return None

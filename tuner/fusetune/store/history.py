@@ -2,7 +2,6 @@
 
 from array import array
 from collections import defaultdict
-from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +15,7 @@ _OTHER_OPTION = 2.0  # a different pass, dtype, option or layout counts as this 
 
 
 class History:
-    """One kernel's problems as points. Studies are only ever added, so refreshing appends."""
+    """One kernel's problems as points. Refreshing appends, and starts afresh if a retraction has emptied a study."""
 
     def __init__(self, kernel: str) -> None:
         self._kernel, self._revision = kernel, -1
@@ -24,11 +23,13 @@ class History:
         self._codes: dict[object, int] = {}
         self._groups: dict[tuple[object, ...], tuple[list[str], array[float]]] = defaultdict(lambda: ([], array("d")))
 
-    def refreshed(self, connection: Connection) -> Self:
+    def refreshed(self, connection: Connection) -> "History":
         c, revision = studies.c, queries.last_number(connection)
-        news = select(c.id, c.kernel, c.problem).where(c.revision > self._revision, c.statuses != "{}")
-        for id_, kernel, key in connection.execute(news).all():
-            if kernel == self._kernel and id_ not in self._known:
+        news = select(c.id, c.kernel, c.problem, c.statuses != "{}").where(c.revision > self._revision)
+        for id_, kernel, key, measured in connection.execute(news).all():
+            if not measured and id_ in self._known:
+                return History(self._kernel).refreshed(connection)
+            if measured and kernel == self._kernel and id_ not in self._known:
                 self._known.add(id_)
                 problem = codec.problem_of(key)
                 ids, points = self._groups[_names(problem)]

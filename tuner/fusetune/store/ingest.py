@@ -6,10 +6,12 @@ from typing import Any
 
 from sqlalchemy import Connection, Table, bindparam, insert, select, update
 
+from fusetune.stats.chronology import SKEW_SECONDS, discounted, followed
 from fusetune.stats.verdict import REJECTED
-from fusetune.store import codec, comparisons, queries, schema
-from fusetune.store.database import rows_in
+from fusetune.store import ceilings, codec, comparisons, queries, runs, schema
+from fusetune.store.database import insert_missing, rows_in
 from fusetune.store.decisions import redecide
+from fusetune.store.summaries import Dates, studies_of_runs, summarise
 from fusetune.store.types import Added, Batch, Findings, Progress, study_id
 from fusetune_core.errors import InputError
 from fusetune_core.records import Comparison, Trial
@@ -29,22 +31,28 @@ class _Rows:
         self.rows = {row.id: row._asdict() for row in rows_in(connection, select(table), table.c.id, ids)}
         self._before = {id_: dict(row) for id_, row in self.rows.items()}
 
-    def write(self) -> int:
-        """Returns how many rows were new."""
+    def write(self) -> list[Values]:
+        """Returns the rows that were new."""
         new = [row for id_, row in self.rows.items() if id_ not in self._before]
         changed = [self.rows[id_] for id_, before in self._before.items() if self.rows[id_] != before]
         _insert(self._connection, self._table, new)
         if changed:
             values = [{"key": row["id"], **{name: row[name] for name in self._summary}} for row in changed]
             self._connection.execute(update(self._table).where(self._table.c.id == bindparam("key")), values)
-        return len(new)
+        return new
 
 
 class _Ingest:
-    def __init__(self, connection: Connection, batch: Batch) -> None:
+    def __init__(self, connection: Connection, batch: Batch, now: float, asker: str) -> None:
+        self.now, self.horizon, self.asker = now, now + SKEW_SECONDS, asker
         rounds = [round_ for each in batch.findings for round_ in each.rounds]
         trials = [trial for holder in (*batch.findings, *rounds) for trial in holder.trials]  # type: ignore[attr-defined]
-        run_ids = {*(run.id for run in batch.runs), *batch.progress, *(each.run_id for each in batch.comparisons)}
+        run_ids = {
+            *(run.id for run in batch.runs),
+            *batch.progress,
+            *batch.endings,
+            *(each.run_id for each in batch.comparisons),
+        }
         run_ids |= {trial.run_id for trial in trials} | {round_.run_id for round_ in rounds}
         most = len(batch.runs) + len(batch.progress) + len(batch.findings) + len(trials) + len(batch.builds) + 1
         taken = queries.take_numbers(connection, most + len(batch.comparisons))
@@ -54,13 +62,16 @@ class _Ingest:
         self.known_trials = _stored(connection, schema.trials, {trial.id for trial in trials})
         self.known_rounds = _stored(connection, schema.rounds, {round_.id for round_ in rounds})
         self.known_comparisons = _stored(connection, schema.comparisons, {each.id for each in batch.comparisons})
-        self.rules = queries.active_rules(connection, {each.study.problem.kernel for each in batch.findings})
-        self.pinned = {(rule.problem, rule.device) for rule in self.rules if rule.kind == "pin"}
+        rules = queries.active_rules(connection, {each.study.problem.kernel for each in batch.findings})
+        self.pinned = {(rule.problem, rule.device) for rule in rules if rule.kind == "pin"}
         self.documents: dict[str, str] = {}
         self.trials: list[Values] = []
         self.rounds: list[Values] = []
         self.comparisons: list[Values] = []
+        self.sightings: set[tuple[str, str, float]] = set()
         self.undecided: set[str] = set()
+        self.misdated = set(batch.misdated) & {each.id for each in (*batch.runs, *rounds)}  # type: ignore[attr-defined]
+        self.unlinked: set[str] = set()  # studies with a new round whose node knew of no other
 
     def run(self, id_: str) -> Values:
         if id_ not in self.runs.rows:
@@ -70,13 +81,22 @@ class _Ingest:
     def add_runs(self, batch: Batch) -> None:
         for run in batch.runs:
             if run.id not in self.runs.rows:
-                self.runs.rows[run.id] = {**codec.run_values(run), "seq": next(self.numbers)}
+                own = {"seq": next(self.numbers), "active": min(run.started, self.now)}
+                self.runs.rows[run.id] = codec.run_values(run) | own
+                if run.started > self.horizon:
+                    self.misdated.add(run.id)
+        for id_ in batch.endings:
+            self.run(id_)
         for id_, progress in batch.progress.items():
             row = self.run(id_)
             if progress > Progress(*(row[name] for name in Progress._fields)):
-                row.update(progress._asdict(), seq=next(self.numbers), active=max(row["active"], progress.reported))
+                row.update(progress._asdict(), seq=next(self.numbers))
+                self.heard(row, progress.reported)
 
-    def add_findings(self, findings: Findings) -> None:
+    def heard(self, run: Values, date: float, trials: int = 0) -> None:
+        run.update(trials=run["trials"] + trials, active=max(run["active"], min(date, self.now)))
+
+    def add_findings(self, findings: Findings, dates: Dates) -> None:
         id_, study = study_id(findings.study), findings.study
         new = id_ not in self.studies.rows
         if new:
@@ -93,11 +113,20 @@ class _Ingest:
             self.rounds.append({**head, "incumbent": incumbent, "created": round_.created})
             self.known_rounds.add(round_.id)
             self.undecided.add(id_)
+            if round_.created > self.horizon:
+                self.misdated.add(round_.id)
+            elif not followed(round_.trials[0].notes):
+                self.unlinked.add(id_)
             added += round_.trials
         faulty = any(trial.status in REJECTED or trial.repeatable is False for trial in added)
         if (faulty and row.get("round_id")) or (added and (study.problem, study.device) in self.pinned):
             self.undecided.add(id_)
-        seen = max([findings.seen, *(self.run(trial.run_id)["started"] for trial in added)])
+        sighted = {(trial.run_id, self.run(trial.run_id)["started"]) for trial in added}
+        if findings.seen:
+            believed = self.asker or findings.seen <= self.horizon
+            sighted.add((self.asker, findings.seen if believed else discounted(findings.seen)))
+        self.sightings.update((id_, *each) for each in sighted)
+        seen = max((dates.worth(*each) for each in sighted), default=0.0 if new else row["seen"])
         if new or seen > row["seen"]:
             row.update(seen=seen, seq=next(self.numbers), revision=self.revision)
         if added:
@@ -109,8 +138,7 @@ class _Ingest:
         if trial.id in self.known_trials:
             return False
         self.known_trials.add(trial.id)
-        run = self.run(trial.run_id)
-        run.update(trials=run["trials"] + 1, active=max(run["active"], trial.created))
+        self.heard(self.run(trial.run_id), trial.created, 1)
         self.trials.append({**codec.trial_values(trial, study, round_id), "seq": next(self.numbers)})
         return True
 
@@ -118,30 +146,53 @@ class _Ingest:
         if comparison.id not in self.known_comparisons:
             self.known_comparisons.add(comparison.id)
             run = self.run(comparison.run_id)
-            run.update(trials=run["trials"] + len(comparison.trials), active=max(run["active"], comparison.created))
-            self.comparisons.append({**comparisons.values_of(comparison, run["device"]), "seq": next(self.numbers)})
+            self.heard(run, comparison.created, len(comparison.trials))
+            own = {"seq": next(self.numbers), "created": min(comparison.created, self.now)}
+            self.comparisons.append(comparisons.values_of(comparison, run["device"]) | own)
+
+    def settle(self, connection: Connection, new_runs: list[Values], dates: Dates) -> None:
+        """Flags what cannot be believed among the rows just written, and decides again what they can have changed."""
+        c = schema.rounds.c
+        future = select(c.id).where(c.created > self.horizon)  # stored while this machine's own clock was ahead
+        self.misdated.update(row.id for row in rows_in(connection, future, c.study_id, self.unlinked))
+        flagged = self.misdated - queries.misdated_among(connection, self.misdated)
+        insert_missing(connection, schema.misdated, [{"id": id_} for id_ in sorted(flagged)])
+        self.undecided.update(row[0] for row in rows_in(connection, select(c.study_id), c.id, flagged))
+
+        ceilings.flag_trials(connection, self.trials, self.studies.rows)
+        self.undecided |= ceilings.revise(connection, {run["device"] for run in new_runs})
+
+        doubtful = (flagged & self.runs.rows.keys()) | ({run["id"] for run in new_runs} & dates.retracted)
+        void = {id_ for id_, *sighting in self.sightings if dates.worth(*sighting) == schema.WITHDRAWN}  # type: ignore[arg-type]
+        summarise(connection, void | studies_of_runs(connection, doubtful), self.revision)
+        if self.undecided:
+            redecide(connection, self.undecided, queries.active_rules(connection), self.revision)
 
 
-def ingest(connection: Connection, batch: Batch) -> Added:
-    work = _Ingest(connection, batch)
+def ingest(connection: Connection, batch: Batch, now: float, asker: str = "") -> Added:
+    """`asker` is the run that the findings' `seen` comes from, where that is known."""
+    work, dates = _Ingest(connection, batch, now, asker), Dates(connection)
     work.add_runs(batch)
     for findings in batch.findings:
-        work.add_findings(findings)
+        work.add_findings(findings, dates)
     for comparison in batch.comparisons:
         work.add_comparison(comparison)
     missing = work.documents.keys() - _stored(connection, schema.documents, set(work.documents))
     _insert(connection, schema.documents, [{"id": id_, "body": work.documents[id_]} for id_ in sorted(missing)])
-    runs, studies = work.runs.write(), work.studies.write()
+    new_runs, new_studies = work.runs.write(), work.studies.write()
+    runs.add_details(connection, batch)
+    columns = schema.sightings.c.keys()
+    insert_missing(connection, schema.sightings, [dict(zip(columns, each, strict=True)) for each in work.sightings])
     _insert(connection, schema.rounds, work.rounds)
     _insert(connection, schema.trials, work.trials)
     _insert(connection, schema.comparisons, work.comparisons)
-    redecide(connection, work.undecided, work.rules, work.revision)
+    work.settle(connection, new_runs, dates)
     builds = {row["id"]: row for row in map(codec.build_values, batch.builds)}
     known = _stored(connection, schema.builds, set(builds))
     built = [{**row, "seq": next(work.numbers)} for id_, row in builds.items() if id_ not in known]
     _insert(connection, schema.builds, built)
     trials = len(work.trials) + sum(row["trials"] for row in work.comparisons)
-    return Added(runs, studies, trials, len(work.rounds), batch.trial_count - trials, len(built))
+    return Added(len(new_runs), len(new_studies), trials, len(work.rounds), batch.trial_count - trials, len(built))
 
 
 def _stored(connection: Connection, table: Table, ids: set[str]) -> set[str]:

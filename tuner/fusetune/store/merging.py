@@ -10,7 +10,7 @@ from fusetune_core.errors import InputError
 
 
 def merge(target: str, sources: Sequence[str]) -> list[tuple[str, Added]]:
-    """What each source added, by its name. Pins, bans, releases and tokens stay where they were made.
+    """What each source added, by its name. Retractions come along. Pins, bans, releases and tokens do not.
 
     Every source is opened before the target is touched. Its records then pass the same checks as those that a node
     sends to a server, a batch at a time, so a merge that was interrupted can simply be repeated.
@@ -23,6 +23,7 @@ def merge(target: str, sources: Sequence[str]) -> list[tuple[str, Added]]:
             with open_store(source) as other:
                 total = Added()
                 try:
+                    into.retractions.merge(other.retractions.all())  # first, so that their runs never count
                     for batch in other.outbox.batches() if not _same_file(source, target) else ():
                         total = Added(*map(sum, zip(total, into.ingest(load_batch(dump_batch(batch))), strict=True)))
                 except (ValueError, KeyError, TypeError) as error:

@@ -44,6 +44,8 @@ def _required(name: str, *details: Any, **options: Any) -> Column[Any]:
 
 _ROW_NUMBER = BigInteger().with_variant(Integer, "sqlite")  # only INTEGER becomes SQLite's own row id
 
+WITHDRAWN = -1.0  # the `seen` of a study that only retracted runs asked for
+
 metadata = MetaData()
 
 clock = Table("clock", metadata, _required("seq", BigInteger))
@@ -69,6 +71,40 @@ runs = Table(
     _required("active", Double),
 )
 
+run_details = Table(
+    "run_details",
+    metadata,
+    Column("run_id", _Text, ForeignKey("runs.id"), primary_key=True),
+    _required("started_by", _Text),
+    _required("labels", _Text),
+    _required("ending", _Text),  # empty until the run says how it ended
+)
+
+# A retraction is undone, never deleted. An import brings it in before its run.
+retractions = Table(
+    "retractions",
+    metadata,
+    Column("id", _Text, primary_key=True),
+    _required("run_id", _Text, index=True),
+    _required("reason", _Text),
+    _required("who", _Text),
+    _required("created", Double),
+    Column("undone_by", _Text),
+    Column("undone", Double),
+)
+
+# The ids of runs and rounds that were dated in the future when they arrived.
+misdated = Table("misdated", metadata, Column("id", _Text, primary_key=True))
+
+# The peaks that a device's times are held against.
+ceilings = Table(
+    "ceilings",
+    metadata,
+    Column("device", _Text, primary_key=True),
+    Column("bytes_per_s", Double),
+    Column("flops_per_s", Double),
+)
+
 # Axes and spaces, which many studies share, under the hash of their text.
 documents = Table("documents", metadata, Column("id", _Text, primary_key=True), _required("body", _Text))
 
@@ -86,13 +122,23 @@ studies = Table(
     _required("default_config", _Text),
     _required("bytes", BigInteger),
     _required("flops", BigInteger),
-    _required("seen", Double),  # the start of the newest run that asked for it
+    _required("seen", Double),  # the latest of its sightings, or WITHDRAWN
     # The rest is a summary, kept up to date by every write.
     _required("revision", BigInteger, index=True),
     _required("statuses", _Text),
     _required("updated", Double),
     Column("round_id", _Text),
     Column("decision", _Text),
+)
+
+# When runs asked for each study. A batch gives a date without its run, and `run_id` is then empty.
+sightings = Table(
+    "sightings",
+    metadata,
+    Column("study_id", _Text, ForeignKey("studies.id"), primary_key=True),
+    Column("run_id", _Text, primary_key=True),
+    Column("seen", Double, primary_key=True, index=True),
+    Index("ix_sightings_run_id", "run_id"),
 )
 
 rounds = Table(
@@ -126,6 +172,16 @@ trials = Table(
     Index("ix_trials_study_id", "study_id", "round_id"),
 )
 
+# The trials that beat their device's ceilings.
+implausible = Table(
+    "implausible",
+    metadata,
+    Column("trial_id", _Text, primary_key=True),
+    _required("study_id", _Text, ForeignKey("studies.id"), index=True),
+    Column("round_id", _Text),
+    _required("cause", _Text),
+)
+
 # One point of a benchmark with its trials. The columns before `body` repeat the parts of it that queries need.
 comparisons = Table(
     "comparisons",
@@ -145,7 +201,9 @@ comparisons = Table(
     _required("samples", LargeBinary),  # little-endian doubles: the yardstick's, then each trial's
     Index("ix_comparisons_id", "id", unique=True),
     # It answers the lists of series, commits and points without reading the rows, which are wide.
-    Index("ix_comparisons_series_id", "series_id", "sha", "dirty", "point_id", "noisy", "committed", "created"),
+    Index(
+        "ix_comparisons_series_id", "series_id", "sha", "dirty", "point_id", "noisy", "committed", "created", "run_id"
+    ),
 )
 
 builds = Table(
@@ -211,7 +269,7 @@ sign_ins = Table(
     _required("expires", Double),
 )
 
-# What jobs called, as they handed it in.
+# What jobs called, as they handed it in. A row of the kind `origin` says instead where a sweep found a kernel.
 recordings = Table(
     "recordings",
     metadata,
@@ -220,8 +278,10 @@ recordings = Table(
     _required("name", _Text),
     _required("who", _Text),
     _required("created", Double),
-    _required("summary", _Text),  # JSON: what a page needs
-    _required("body", LargeBinary),  # zlib: the recording's lines
+    _required("kind", _Text),
+    _required("summary", _Text),  # JSON
+    _required("calls", LargeBinary),  # JSON under zlib, as is the next
+    _required("launches", LargeBinary),
 )
 
 deliveries = Table("deliveries", metadata, Column("destination", _Text, primary_key=True), _required("seq", BigInteger))

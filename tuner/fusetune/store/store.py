@@ -12,22 +12,22 @@ from typing import Self
 from sqlalchemy import func, select
 
 from fusetune.stats.verdict import REJECTED, Decision
-from fusetune.store import codec, queries, schema
+from fusetune.store import codec, queries, runs, schema
 from fusetune.store.benchmarks import Benchmarks
 from fusetune.store.catalog import Catalog
 from fusetune.store.database import Database, chunks, rows_in
-from fusetune.store.errors import NotFound
-from fusetune.store.filters import matching
 from fusetune.store.history import History
 from fusetune.store.ingest import ingest
 from fusetune.store.outbox import Outbox
 from fusetune.store.recordings import Recordings
 from fusetune.store.releases import Releases
+from fusetune.store.retractions import Retractions
 from fusetune.store.rules import Rules
 from fusetune.store.sign_ins import SignIns
+from fusetune.store.summaries import sighting_date
 from fusetune.store.tokens import Tokens
 from fusetune.store.types import (
-    SILENT_SECONDS,
+    ENDINGS,
     Added,
     Batch,
     Build,
@@ -37,9 +37,9 @@ from fusetune.store.types import (
     RunRow,
     TrialRow,
     check_page,
-    short_id,
     study_id,
 )
+from fusetune.store.upgrading import catch_up
 from fusetune_core.errors import unknown
 from fusetune_core.records import STATUSES, Round, Run, Study, Trial
 from fusetune_core.types import Config, Device, Environment, Problem
@@ -55,7 +55,7 @@ def open_store(
     `wal=False` keeps a SQLite database in one file even after a kill, as a shard that will be copied needs. A
     write-ahead log is never used on a network filesystem.
     """
-    return Store(Database(path_or_url, write=write or create, create=create, wal=wal))
+    return Store(Database(path_or_url, write=write or create, create=create, wal=wal, upgraded=catch_up))
 
 
 class Store:
@@ -66,7 +66,8 @@ class Store:
         self.rules, self.releases = Rules(database), Releases(database)
         self.tokens, self.outbox = Tokens(database), Outbox(database)
         self.benchmarks, self.recordings = Benchmarks(database), Recordings(database)
-        self.sign_ins = SignIns(database)
+        self.sign_ins, self.retractions = SignIns(database), Retractions(database)
+        self.clock_error = 0.0  # seconds by which this machine's clock is known to be ahead
         self._catalog, self._refreshing = Catalog(), threading.Lock()
         self._histories: dict[str, History] = {}
         self._quiet_runs: set[str] = set()
@@ -83,15 +84,20 @@ class Store:
     def ingest(self, batch: Batch) -> Added:
         """Stores all of a batch, or none of it."""
         with self._database.write() as connection:
-            return ingest(connection, batch)
+            return ingest(connection, batch, self.now())
+
+    def now(self) -> float:
+        return time.time() - self.clock_error
 
     def add_run(self, run: Run) -> None:
         self.ingest(Batch([run]))
 
     def add_study(self, run_id: str, *studies: Study) -> None:
         """Records that a run asked for these studies, which makes their environment the newest."""
-        started = self.run(run_id).run.started
-        self.ingest(Batch(findings=[Findings(study, seen=started) for study in studies]))
+        with self._database.write() as connection:
+            run = runs.find(connection, run_id).run
+            findings = [Findings(study, seen=sighting_date(connection, study, run.started)) for study in studies]
+            ingest(connection, Batch(findings=findings), self.now(), run.id)
 
     def add_trial(self, study: Study, trial: Trial) -> None:
         self.ingest(Batch(findings=[Findings(study, trials=[trial])]))
@@ -100,9 +106,13 @@ class Store:
         """Stores a round with its trials, which must not be added on their own as well."""
         self.ingest(Batch(findings=[Findings(study, rounds=[round_])]))
 
-    def set_progress(self, run_id: str, *, planned: int, done: int, finished: bool = False) -> None:
-        reported = max(time.time(), self.run(run_id).progress.reported + 1e-6)  # clocks can step back
-        self.ingest(Batch(progress={run_id: Progress(reported, planned, done, finished)}))
+    def set_progress(self, run_id: str, *, planned: int, done: int, finished: bool = False, ending: str = "") -> None:
+        """`ending` says how a run that is over ended: finished, interrupted, out of budget or failed."""
+        if ending and ending not in ENDINGS:
+            raise unknown("ending", ending, ENDINGS)
+        reported = max(self.now(), self.run(run_id).progress.reported + 1e-6)  # clocks can step back
+        progress = Progress(reported, planned, done, finished or bool(ending))
+        self.ingest(Batch(progress={run_id: progress}, endings={run_id: ending} if ending else {}))
 
     def add_builds(self, builds: Iterable[Build]) -> None:
         self.ingest(Batch(builds=list(builds)))
@@ -139,10 +149,9 @@ class Store:
 
     def rounds(self, study: Study | str) -> list[Round]:
         """Oldest first. The last quiet one decides, or the last of all if none is quiet."""
-        query = select(schema.rounds).where(schema.rounds.c.study_id == study_id(study))
         with self._database.read() as connection:
-            found = queries.rounds_of(connection, connection.execute(query))
-        return sorted(found, key=lambda round_: (round_.created, round_.id))
+            flags = queries.flags_of(connection, ids := [study_id(study)])
+            return queries.rounds_of(connection, queries.round_heads(connection, ids, flags), flags)
 
     def trial_rows(self, study_ids: Sequence[str]) -> Iterator[TrialRow]:
         """Every trial of these studies, in rounds or not: study by study, oldest first, and read a few at a time."""
@@ -150,9 +159,9 @@ class Store:
         for chunk in chunks(study_ids, 50):
             place = {id_: index for index, id_ in enumerate(chunk)}
             with self._database.read() as connection:
-                noisy = queries.noisy_rounds(connection, chunk)
-                stored = rows_in(connection, select(trials), trials.c.study_id, chunk)
-                found = [codec.trial_row(row, noisy) for row in stored]
+                flags, live = queries.flags_of(connection, chunk), queries.live(connection, trials.c.run_id)
+                stored = rows_in(connection, select(trials).where(live), trials.c.study_id, chunk)
+                found = [codec.trial_row(row, flags) for row in stored]
             yield from sorted(found, key=lambda row: (place[row.study_id], row.trial.created))
 
     def trial_page(self, study: Study | str, *, status: str = "", offset: int = 0, limit: int = 100) -> Page[TrialRow]:
@@ -163,26 +172,30 @@ class Store:
             if status not in STATUSES:
                 raise unknown("status", status, STATUSES)
             where.append(trials.c.status == status)
-        query = select(trials).where(*where).order_by(trials.c.created, trials.c.seq).offset(offset).limit(limit)
         with self._database.read() as connection:
-            noisy = queries.noisy_rounds(connection, [study_id(study)])
-            found = [codec.trial_row(row, noisy) for row in connection.execute(query)]
+            where.append(queries.live(connection, trials.c.run_id))
+            query = select(trials).where(*where).order_by(trials.c.created, trials.c.seq).offset(offset).limit(limit)
+            flags = queries.flags_of(connection, [study_id(study)])
+            found = [codec.trial_row(row, flags) for row in connection.execute(query)]
             return Page(found, connection.scalar(select(func.count()).where(*where)) or 0, offset, limit)
 
     def times(self, study_ids: Iterable[str], *, quiet_only: bool = False) -> dict[str, Times]:
         """By study, each config's median seconds over its ok trials; None if it has none, or was ever wrong.
 
-        Noisy trials count only for a config with no quiet time. `quiet_only` leaves such a config out.
+        Noisy trials count only for a config with no quiet time. `quiet_only` leaves such a config out. Implausible
+        times never count.
         """
         c = schema.trials.c
-        query = select(c.study_id, c.config, c.status, c.median, c.notes)
+        query = select(c.id, c.study_id, c.config, c.status, c.median, c.notes)
         result: dict[str, Times] = {}
         for chunk in chunks(list(study_ids)):
             medians: dict[tuple[str, str], list[float]] = defaultdict(list)
             noisy: dict[tuple[str, str], list[float]] = defaultdict(list)
             rejected = set()
             with self._database.read() as connection:
-                for study, config, status, median, notes in rows_in(connection, query, c.study_id, chunk):
+                implausible = {row.trial_id for row in queries.implausible_in(connection, chunk)}
+                stored = rows_in(connection, query.where(queries.live(connection, c.run_id)), c.study_id, chunk)
+                for _, study, config, status, median, notes in (row for row in stored if row[0] not in implausible):
                     found = medians[study, config]
                     if median:
                         (noisy[study, config] if queries.noise_in(notes) else found).append(median)
@@ -201,33 +214,27 @@ class Store:
     def history(self, kernel: str, *, near: Problem | None = None, limit: int = 32) -> list[tuple[Study, Times]]:
         """A kernel's measured studies, on any device and in any environment: all, or the `limit` most like `near`."""
         with self._refreshing, self._database.read() as connection:
-            ids = self._histories.setdefault(kernel, History(kernel)).refreshed(connection).choose(near, limit)
+            self._histories[kernel] = self._histories.get(kernel, History(kernel)).refreshed(connection)
+            ids = self._histories[kernel].choose(near, limit)
             rows = list(rows_in(connection, select(schema.studies), schema.studies.c.id, ids))
             studies = dict(zip((row.id for row in rows), queries.studies_of(connection, rows), strict=True))
         return [(studies[id_], times) for id_, times in self.times(ids).items()]
 
     def run(self, run_id: str) -> RunRow:
+        """The start of an id will do, if only one run has it."""
         with self._database.read() as connection:
-            row = connection.execute(select(schema.runs).where(schema.runs.c.id == run_id)).first()
-        if row is None:
-            raise NotFound(f"there is no run {run_id!r:.80}")
-        return codec.run_row(row)
+            return runs.find(connection, run_id)
 
     def runs(self, *, device: str = "", running: bool = False, offset: int = 0, limit: int = 100) -> Page[RunRow]:
         """Newest first. `device` is an id or part of a name."""
         check_page(offset, limit)
-        runs = schema.runs
-        where = [runs.c.finished.is_(False), runs.c.active > time.time() - SILENT_SECONDS] if running else []
         with self._database.read() as connection:
-            if device:
-                known = {
-                    short_id(key): codec.device_of(key) for key in connection.scalars(select(runs.c.device).distinct())
-                }
-                where.append(runs.c.device.in_([known[id_].key for id_ in matching(device, known)]))
-            query = select(runs).where(*where).order_by(runs.c.started.desc(), runs.c.id).offset(offset).limit(limit)
-            found = [codec.run_row(row) for row in connection.execute(query)]
-            total = connection.scalar(select(func.count()).select_from(runs).where(*where))
-        return Page(found, total or 0, offset, limit)
+            return runs.page(connection, device, running, offset, limit)
+
+    def run_states(self) -> dict[str, int]:
+        """How many runs are in each state."""
+        with self._database.read() as connection:
+            return runs.states(connection)
 
     def peaks(self, device: Device) -> tuple[float | None, dict[str, float]]:
         """The best copy (bytes a second) and matrix products (FLOP/s by dtype) that any run measured on a device.
@@ -236,7 +243,8 @@ class Store:
         """
         query = select(schema.runs).where(schema.runs.c.device == device.key)
         with self._database.read() as connection:
-            found = [codec.run_row(row).run for row in connection.execute(query)]
+            stored = connection.execute(query.where(queries.live(connection, schema.runs.c.id)))
+            found = [codec.run_row(row).run for row in stored]
 
             @cache
             def counts(run_id: str) -> bool:

@@ -2,7 +2,7 @@
 
 import hashlib
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import lru_cache
 from typing import Annotated, Any, Generic, NamedTuple, Self, TypeVar
@@ -10,7 +10,7 @@ from typing import Annotated, Any, Generic, NamedTuple, Self, TypeVar
 from fusetune.stats.verdict import Decision
 from fusetune_core.errors import InputError
 from fusetune_core.fields import Limits, Name, Record, Timestamp
-from fusetune_core.records import Comparison, Round, Run, Study, Trial
+from fusetune_core.records import IMPLAUSIBLE, MISDATED, PRUNED, Comparison, Round, Run, Study, Trial
 from fusetune_core.table import Ban
 from fusetune_core.types import Config, Device, Environment, Problem
 
@@ -18,6 +18,8 @@ T = TypeVar("T")
 
 MAX_PAGE = 1000
 SILENT_SECONDS = 600  # an unfinished run that has stored nothing for this long is taken to be dead
+ENDINGS = ("finished", "interrupted", "out of budget", "failed")
+RUN_STATES = ("running", *ENDINGS, "lost")
 
 
 def digest(text: str, length: int = 24) -> str:
@@ -113,6 +115,8 @@ class Batch:
     progress: Mapping[str, Progress] = field(default_factory=dict)  # by run id
     builds: Sequence[Build] = ()
     comparisons: Sequence[Comparison] = ()
+    endings: Mapping[str, str] = field(default_factory=dict)  # by run id: one of ENDINGS
+    misdated: Collection[str] = ()  # the runs and rounds that were dated in the future when the sender got them
 
     @property
     def trial_count(self) -> int:
@@ -132,22 +136,63 @@ class Added(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Retraction(Record):
+    run_id: str
+    reason: str
+    who: str
+    created: float
+    id: str
+    undone_by: str | None = None
+    undone: float | None = None
+
+
+def run_state(progress: Progress, ending: str, active: float) -> str:
+    """One of RUN_STATES. A node of the first release says only that its run is over, and not how it ended."""
+    if ending:
+        return ending
+    if progress.finished:
+        return "finished" if progress.done >= progress.planned else "interrupted"
+    return "running" if abs(time.time() - active) < SILENT_SECONDS else "lost"
+
+
+@dataclass(frozen=True)
 class RunRow:
     run: Run
     progress: Progress
     trials: int
     active: float  # when it last stored anything
+    ending: str = ""
+    misdated: bool = False
+    retractions: Sequence[Retraction] = ()  # oldest first, those that were undone too
+
+    @property
+    def status(self) -> str:
+        """One of RUN_STATES."""
+        return run_state(self.progress, self.ending, self.active)
 
     @property
     def state(self) -> str:
-        """`finished`, `running`, or `stopped` for a run that fell silent before it finished."""
-        if self.progress.finished:
-            return "finished"
-        return "running" if time.time() - self.active < SILENT_SECONDS else "stopped"
+        """The status, with the released name `stopped` for a lost run."""
+        return "stopped" if self.status == "lost" else self.status
+
+    @property
+    def retraction(self) -> Retraction | None:
+        """The one in force."""
+        return next((each for each in self.retractions if each.undone is None), None)
 
     def to_json(self) -> dict[str, Any]:
-        progress = {"planned": self.progress.planned, "done": self.progress.done, "state": self.state}
-        return {**self.run.to_json(), **progress, "trials": self.trials, "active": self.active}
+        return {
+            **self.run.to_json(),
+            "planned": self.progress.planned,
+            "done": self.progress.done,
+            "state": self.state,
+            "status": self.status,
+            "trials": self.trials,
+            "active": self.active,
+            "misdated": self.misdated,
+            "retracted": self.retraction.to_json() if self.retraction else None,
+            "retractions": [each.to_json() for each in self.retractions],
+        }
 
 
 @dataclass(frozen=True, eq=False, slots=True, weakref_slot=True)
@@ -166,6 +211,7 @@ class StudyRow:
     revision: int
     stale: str = ""  # the cause, if the kernel has newer results on this device
     defaults: Mapping[str, Any] = field(default_factory=dict)  # of the kernel's options, in any of its studies
+    round_id: str | None = None  # the round that decides
 
     def value(self, axis: str) -> Any:
         """The problem's value on an axis. An option that it omits has its default, and an unknown axis has None."""
@@ -228,6 +274,16 @@ class TrialRow(NamedTuple):
     def to_json(self) -> dict[str, Any]:
         place = {"study_id": self.study_id, "round_id": self.round_id, "median": self.median}
         return {**self.trial.to_json(), **place, "noisy": bool(self.noise)}
+
+    @property
+    def flag(self) -> str:
+        """What a reader of this trial's figures must know besides noise, or nothing."""
+        notes = self.trial.notes
+        if IMPLAUSIBLE in notes:
+            return f"It cannot win: {notes[IMPLAUSIBLE]}."
+        if MISDATED in notes:
+            return "It was dated in the future when it arrived, so its round counts as older than the others."
+        return f"Only the median of its {notes[PRUNED]} samples is kept." if PRUNED in notes else ""
 
 
 @dataclass(frozen=True)

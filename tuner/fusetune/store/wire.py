@@ -4,21 +4,23 @@ import functools
 import json
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from types import UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, create_model
 
-from fusetune.store.types import Batch, Build, Findings, Progress
+from fusetune.store.types import ENDINGS, Batch, Build, Findings, Progress
 from fusetune_core.errors import InputError
-from fusetune_core.fields import MAX_TEXT, Name, Timestamp
+from fusetune_core.fields import MAX_TEXT, Id, Limits, Name, Timestamp
 from fusetune_core.records import Comparison, Round, Run, Study, Trial
 from fusetune_core.types import Config, Problem, Scalar
 
 FORMAT = 1
 MAX_BYTES = 16 * 2**20
 
+# Keys that the first release lacks, with their defaults. They are sent only when they say something.
+_ADDED_TO_RUNS: dict[str, Any] = {"user": "", "labels": {}, "ending": ""}
 _DEFAULT_LIMITS: dict[Any, dict[str, Any]] = {str: {"max_length": MAX_TEXT}, int: {"ge": 0, "lt": 2**63}}
 
 
@@ -52,9 +54,12 @@ def _validated(kind: Any, **limits: Any) -> Any:
 
 @functools.cache
 def _model(record: type, **extra: Any) -> Any:
-    """Every field is required, whatever its default in the record."""
+    """Every field of the first release is required, whatever its default in the record."""
     hints = get_type_hints(record, include_extras=True) | extra
-    required: dict[str, Any] = {name: (_validated(kind), ...) for name, kind in hints.items()}
+    required: dict[str, Any] = {
+        name: (_validated(kind), _ADDED_TO_RUNS.get(name, ...) if record is Run else ...)
+        for name, kind in hints.items()
+    }
     return create_model(f"{record.__name__}Model", __base__=_Model, **required)
 
 
@@ -83,8 +88,9 @@ class ProblemModel(_Model):
         return Problem.of(self.kernel, self.pass_, self.dtype, self.sizes, self.options)
 
 
-_Run: Any = _model(Run, progress=Progress)
+_Run: Any = _model(Run, progress=Progress, ending=Annotated[str, Limits(choices=("", *ENDINGS))])
 _Study: Any = _model(Study, seen=Timestamp, trials=Sequence[Trial], rounds=Sequence[Round])
+_Ids: Any = _validated(Sequence[Id])
 _Build: Any = _validated(Build)
 _Comparison: Any = _validated(Comparison)
 
@@ -97,11 +103,13 @@ class BatchModel(_Model):
     studies: Annotated[list[_Study], Field(fail_fast=True)]
     builds: Annotated[list[_Build], Field(fail_fast=True)] = []
     comparisons: Annotated[list[_Comparison], Field(fail_fast=True)] = []
+    misdated: _Ids = ()
 
     def build(self) -> Batch:
         findings = [Findings(_own(Study, each), each.trials, each.rounds, each.seen) for each in self.studies]
         progress = {run.id: run.progress for run in self.runs}
-        return Batch([_own(Run, run) for run in self.runs], findings, progress, self.builds, self.comparisons)
+        runs, endings = [_own(Run, run) for run in self.runs], {run.id: run.ending for run in self.runs if run.ending}
+        return Batch(runs, findings, progress, self.builds, self.comparisons, endings, self.misdated)
 
 
 def _own(record: Any, model: BaseModel) -> Any:
@@ -126,12 +134,24 @@ def load_batch(raw: bytes | str) -> Batch:
 
 
 def dump_batch(batch: Batch) -> bytes:
-    runs = [{**run.to_json(), "progress": batch.progress.get(run.id, Progress())._asdict()} for run in batch.runs]
+    runs = [_run_json(run, batch) for run in batch.runs]
     studies, builds = [_findings_json(each) for each in batch.findings], [each.to_json() for each in batch.builds]
     data = {"format": FORMAT, "runs": runs, "studies": studies, "builds": builds}
     if batch.comparisons:  # a server from before benchmarks refuses the key, even with an empty list
         data["comparisons"] = [each.to_json() for each in batch.comparisons]
+    if batch.misdated:
+        data["misdated"] = list(batch.misdated)
     return json.dumps(data, separators=(",", ":"), allow_nan=False, ensure_ascii=False).encode(errors="replace")
+
+
+def for_first_release(batch: Batch) -> Batch:
+    """Without what a server of the first release refuses to be told about runs and rounds."""
+    return replace(batch, runs=[replace(run, user="", labels={}) for run in batch.runs], endings={}, misdated=())
+
+
+def _run_json(run: Run, batch: Batch) -> dict[str, Any]:
+    news = {"progress": batch.progress.get(run.id, Progress())._asdict(), "ending": batch.endings.get(run.id, "")}
+    return {key: value for key, value in (run.to_json() | news).items() if value or key not in _ADDED_TO_RUNS}
 
 
 def _findings_json(findings: Findings) -> dict[str, Any]:

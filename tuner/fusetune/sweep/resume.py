@@ -42,7 +42,7 @@ def backlog(
             continue
         if tally.searched < settings.trials_for(job) and _more_to_try(kernels[job.reference], row.study, tally):
             places[job] = 0, float(tally.searched)
-        elif tally.noisy:  # the oldest first, so that short runs take turns
+        elif tally.noisy or row.decision.noise:  # the oldest first, so that short runs take turns
             places[job] = 1, tally.last_round
         elif tally.last_trial > tally.last_round:  # it may lack its closing round
             places[job] = 2, -tally.last_trial

@@ -5,6 +5,7 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 
+from fusetune.stats.chronology import oldest_first
 from fusetune_core.records import NOISY, Round, Trial
 from fusetune_core.types import AUTOTUNE, Config
 
@@ -40,17 +41,22 @@ def _doubtful(timed: list[Trial]) -> list[Trial]:
 class StudyState:
     def __init__(self, trials: Iterable[Trial] = (), rounds: Iterable[Round] = ()) -> None:
         self.searched: dict[Config, Trial] = {}  # each config's last trial outside a round, in the order first tried
-        self.last_round: Round | None = None
+        self.rounds: list[Round] = []  # oldest first
         self._quiet_round: Round | None = None
         self._run_id = ""  # of the last timed trial
         self._statuses: dict[Config, list[str]] = defaultdict(list)
-        records: list[Trial | Round] = [*trials, *rounds]
-        for record in sorted(records, key=lambda record: record.created):
-            self.add(record)
+        for trial in sorted(trials, key=lambda trial: trial.created):
+            self.add(trial)
+        for round_ in oldest_first(rounds):
+            self.add(round_)
+
+    @property
+    def last_round(self) -> Round | None:
+        return self.rounds[-1] if self.rounds else None
 
     def add(self, record: Trial | Round) -> None:
         if isinstance(record, Round):
-            self.last_round = record
+            self.rounds.append(record)
             self._quiet_round = self._quiet_round if record.noise else record
         else:
             self._add_trial(record)
@@ -106,5 +112,5 @@ class StudyState:
 
 
 def _timed_in(round_: Round | None) -> set[Config]:
-    timed = {trial.config for trial in (round_.trials if round_ else ()) if trial.samples}
+    timed = {trial.config for trial in (round_.trials if round_ and not round_.pruned else ()) if trial.samples}
     return timed | {Config(AUTOTUNE)} if round_ and round_.tritons_choice else timed

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from fusetune.measure import ProblemError
 from fusetune.plan import Job
+from fusetune.stats.chronology import SKEW_SECONDS, span
 from fusetune.store import Filter, Store, StoreError
 from fusetune.sweep.outcomes import Outcome, Report, Settings, Watcher
 from fusetune.sweep.resume import backlog
@@ -32,7 +33,7 @@ class Sweep:
     ) -> None:
         self._store, self._settings, self._watcher = store, settings, watcher
         runs: set[str] = set()
-        self._worker_runs = [WorkerRun(worker, store, settings.command, runs) for worker in workers]
+        self._worker_runs = [WorkerRun(worker, store, settings, runs) for worker in workers]
         self._working = Counter(worker.device for worker in workers)
         self._jobs, self._planning = jobs, threading.Lock()
         self._schedulers: dict[Device, Scheduler] = {}
@@ -40,6 +41,8 @@ class Sweep:
         self._outcomes = {(job, device): Outcome(job.problem, device) for device in self._working for job in jobs}
         self._environments: dict[tuple[str, Device], Environment] = {}
         self._settled, self._stopped, self._warning = 0, False, ""
+        self._dropped: set[WorkerRun] = set()
+        self._skew_noted = False
         self._error: Exception | None = None
         self._lock = threading.Lock()
 
@@ -63,8 +66,15 @@ class Sweep:
             if thread.is_alive():
                 thread.join()
         for run in self._worker_runs:
-            run.report(len(self._outcomes), self._settled, finished=True)
+            run.report(len(self._outcomes), self._settled, self._ending(run, interrupted))
         return Report(list(self._outcomes.values()), interrupted, self._error, self._warning)
+
+    def _ending(self, run: WorkerRun, interrupted: bool) -> str:
+        if interrupted:
+            return "interrupted"
+        if self._error or run in self._dropped:
+            return "failed"
+        return "finished" if self._settled >= len(self._outcomes) else "out of budget"
 
     def _stop(self, error: Exception | None = None) -> None:
         with self._lock:
@@ -125,6 +135,7 @@ class Sweep:
             finally:
                 outcome = tuning.outcome()
                 self._warn(tuning.noise)
+                self._warn_of_skew(tuning.skew)
         except ProblemError as error:
             outcome = replace(outcome, state="failed", reason=str(error))
         finally:
@@ -151,6 +162,16 @@ class Sweep:
             )
         self._watcher.note(self._warning)
 
+    def _warn_of_skew(self, seconds: float) -> None:
+        with self._lock:
+            if self._skew_noted or seconds <= SKEW_SECONDS:
+                return
+            self._skew_noted = True
+        self._watcher.note(
+            f"Clock skew: a stored round is dated {span(seconds)} in the future, so its node's clock or this one is "
+            "wrong. The rounds of this run still count as the later ones."
+        )
+
     def _check_environment(self, run: WorkerRun, study: Study) -> None:
         """An export takes one environment for a kernel and a device: all nodes must have it, and it must be newest."""
         name, device, environment = study.problem.kernel, study.device, study.environment
@@ -171,6 +192,7 @@ class Sweep:
             return
         run.worker.abort()
         with self._lock:
+            self._dropped.add(run)
             self._working[run.worker.device] -= 1
             if last := not self._working[run.worker.device]:
                 self._error = FusetuneError(f"{run.worker.name}: {error}")

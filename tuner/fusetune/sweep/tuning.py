@@ -5,6 +5,7 @@ import itertools
 import math
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import Protocol, runtime_checkable
 
@@ -12,6 +13,7 @@ from fusetune.measure import OutOfTime
 from fusetune.measure.worker.messages import Compiled
 from fusetune.search import Search
 from fusetune.select import decide
+from fusetune.stats.chronology import following
 from fusetune.store import Store
 from fusetune.sweep.outcomes import Outcome, Settings, State, Watcher
 from fusetune.sweep.scheduler import Task
@@ -61,6 +63,7 @@ class Tuning:
         self._asked: list[Config] = []  # the configs after the one being tried
         self.round_seconds = task.round_seconds
         self.noise = ""  # the cause, if a round of this task was noisy
+        self.skew = 0.0  # seconds by which an earlier round is dated after this task's
 
         self._spaces = kernel.spaces(study.problem, study.device)
         self._state = self._read()
@@ -252,6 +255,8 @@ class Tuning:
         began = time.monotonic()
         round_ = self._run.worker.round(*self._where, contenders, run_id, incumbent, self._deadline)
         self.round_seconds = time.monotonic() - began
+        round_ = following(replace(round_, created=self._store.now()), self._state.rounds)
+        self.skew = max(each.created for each in (round_, *self._state.rounds)) - round_.created
         self._store.add_round(self._study, round_)
         self._state.add(round_)
         self._measured += len(round_.trials)
