@@ -12,7 +12,7 @@ from support.pushing import called, push
 from support.server import Server
 from support.team import MARKUP
 
-TABLE = "Uncovered problems"
+TABLE, PROBLEM = "Uncovered problems", "Problem, and what it gets"
 
 
 def test_it_says_what_each_call_gets_and_that_cost_is_an_estimate(store, get):
@@ -26,11 +26,13 @@ def test_it_says_what_each_call_gets_and_that_cost_is_an_estimate(store, get):
     push(store, called(10, seq_len=8192), called(1000, dtype="fp32"), called(1, None, head_dim=64)._replace(work=None))
     history.fill(store, 2, first=4)
     page = get("/uncovered")
-    assert [(row["Estimated cost"], row["Calls"], row["Gets"], row["Device"]) for row in page.rows(TABLE)] == [
-        ("≈95%", "1,000", "default", str(history.DEVICE)),
-        ("≈3.8%", "10", "nearest shape 1 doubling away", str(history.DEVICE)),
-        ("<0.1% a guess from its sizes", "1", "nearest shape 1 doubling away tuned, not yet published", "not recorded"),
+    assert [(row["Estimated cost"], row["Calls"], row["Device"]) for row in page.rows(TABLE)] == [
+        ("≈95%", "1,000", str(history.DEVICE)),
+        ("≈3.8%", "10", str(history.DEVICE)),
+        ("<0.1% from sizes only", "1", "not recorded"),
     ]
+    gets = ["default", "nearest shape 1 doubling away", "nearest shape 1 doubling away · tuned, not yet published"]
+    assert [row[PROBLEM][-len(end) :] for row, end in zip(page.rows(TABLE), gets, strict=True)] == gets
     assert "nothing was timed for it" in page.text
     narrowed = get("/uncovered?source=default")
     assert len(narrowed.rows(TABLE)) == 1 and "/api/v1/uncovered.jsonl?source=default" in narrowed.links
@@ -42,7 +44,7 @@ def test_a_jobs_text_stays_text(store, get):
     problem = Problem.of(MARKUP, "forward", MARKUP, {MARKUP: 1}, {"page": MARKUP})
     push(store, Called(problem, Device("cpu", MARKUP, MARKUP, 1), 1, None, MARKUP), name=MARKUP, who=MARKUP)
     page = get("/uncovered")
-    assert page.rows("Recordings")[0]["Name"] == MARKUP and MARKUP in page.rows(TABLE)[0]["Problem"]
+    assert page.rows("Recordings")[0]["Name"] == MARKUP and MARKUP in page.rows(TABLE)[0][PROBLEM]
     assert not any(attributes.get("id") == "injected" for _, attributes in page.elements)
 
 

@@ -40,7 +40,7 @@ def register(app: typer.Typer) -> None:
         from fusetune.plan.inputs import names_recording
 
         paths = [word for word in words or () if "://" not in word and (names_recording(word) or os.path.exists(word))]
-        urls = [word for word in words or () if word not in paths]
+        urls = [word for word in words or () if word and word not in paths]
         if len(urls) > 1:
             raise InputError("give one server's address, and recordings that exist")
         if not (address := urls[0] if urls else server):
