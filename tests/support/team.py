@@ -77,6 +77,17 @@ def fill_noisy(store):
     return noisy
 
 
+def fill_flagged(store):
+    """A sound problem, and two more that are returned: one with an impossible time, one from a clock a day ahead."""
+    fill_times(store, [({"seq_len": 4096}, 5e-5)])
+    store.add_run(run := history.make_run())
+    implausible, misdated = history.make_study(seq_len=8192), history.make_study(seq_len=16384)
+    times = {history.config(64): 1e-4, history.DEFAULT: 2e-4}
+    store.add_round(implausible, history.make_round(run, times | {history.config(64): 1e-9}, noise=0))
+    store.add_round(misdated, history.make_round(run, times, noise=0, created=time.time() + 86400))
+    return implausible, misdated
+
+
 def fill_benchmarks(store):
     """Seven versions of one benchmark, stored newest first, in which `mine` slows at commit 2 and recovers at 5.
 

@@ -59,7 +59,7 @@ def print_diff(found: "TableDiff") -> None:
         for ban in bans:
             say(f"ban {verb}: {ban.config} for {ban.problem or ban.kernel} on {ban.device or 'every device'}")
     if found.noisy:
-        say(f"Noisy entries: {found.noisy:,}. Each was chosen on a busy machine, and so records no time.")
+        say(f"Noisy entries: {found.noisy:,}. Each was chosen on times that cannot be trusted, so it records none.")
     say(", ".join(f"{count:,} {kind}" for kind, count in found.counts.items()) if found else "The tables are the same.")
 
 

@@ -17,6 +17,7 @@ from fusetune.cli.results import (
     speedup,
 )
 from fusetune_core.lookup import MAX_DISTANCE
+from fusetune_core.records import IMPLAUSIBLE
 from fusetune_dashboards.units import moment
 
 if TYPE_CHECKING:
@@ -62,6 +63,8 @@ def _print(found: "Explanation") -> None:
         say(f"Stale: {row.stale}. An export leaves this result out.")
     if row.noise:
         say(f"Noisy: {row.noise}. Do not trust these figures. `tune run` times the problem again.")
+    for flag, meaning in found.flags.items():
+        say(f"{flag.capitalize()}: {meaning}.")
     if found.overruled:
         say(f"A newer round was noisy ({found.overruled}), so it does not decide.")
     if decision is None:
@@ -73,24 +76,31 @@ def _print(found: "Explanation") -> None:
         if not decision.repeatable:
             say("Its runs differ bit for bit, so lookup skips it under torch.use_deterministic_algorithms.")
     for rule in found.rules:
-        when = moment(rule.created)
+        when, idle = moment(rule.created), f" ({why})" if (why := found.idle[rule.id]) else ""
         say(
-            f"{rule.kind.capitalize()} {rule.id}: {rule.config}, by {rule.who} on {when}: {rule.reason}",
+            f"{rule.kind.capitalize()} {rule.id}{idle}: {rule.config}, by {rule.who} on {when}: {rule.reason}",
             verbatim=True,
         )
     searched = [each for each in found.candidates if each.verdict == "searched"]
     failed = [each for each in found.candidates if each.time is None]
     hidden = {each.config for each in searched[MAX_SEARCHED:] + failed[MAX_SEARCHED:]}
     print_table(
-        ["config", "verdict", ">time (µs)", ">interval", ">time / winner's", "note"],
+        [
+            "config",
+            "verdict",
+            ">time (µs)",
+            ">interval",
+            ">time / winner's" if found.over_winner else ">time / best's",
+            "note",
+        ],
         (
             [
                 f"{each.config}{' (default)' * (each.config == study.default)}",
-                each.verdict + " (noisy)" * each.noisy,
+                each.verdict + " (noisy)" * (each.noisy and each.verdict != IMPLAUSIBLE),
                 microseconds(each.time.value if each.time else None),
                 f"{microseconds(each.time.low)}–{microseconds(each.time.high)}" if each.time else "",
                 speedup(each.ratio),
-                first_line(each.message),
+                first_line(each.message) or " ".join(flag for flag in each.flags if flag != each.verdict),
             ]
             for each in found.candidates
             if each.config not in hidden
@@ -104,7 +114,8 @@ def _print(found: "Explanation") -> None:
     own = found.answer.entry if found.answer.source == "exact" and not row.stale else None
     if own and decision and own.config != decision.winner:
         say("That config ties with the winner, and other entries use it, so jobs compile one variant fewer.")
-    say(f"If a config cannot compile or launch, the job falls back to the default: {study.default}")
+    if found.answer.entry and (fallback := found.answer.fallback):
+        say(f"If that cannot compile or launch, the job falls back to {fallback}.")
     for other in found.others:
         if other.decision:
             place = f"{other.study.device}{f' (stale: {other.stale})' * bool(other.stale)}"
@@ -114,7 +125,7 @@ def _print(found: "Explanation") -> None:
 
 def _lookup(answer: "Answer") -> str:
     if answer.entry is None:
-        return f"A job runs the default: no usable entry is within {MAX_DISTANCE:g} doublings of this shape."
+        return f"A job runs {answer.fallback}. No usable entry is within {MAX_DISTANCE:g} doublings of this shape."
     if answer.source == "exact":
         return f"A job gets this problem's own entry: {answer.entry.config}"
     if not answer.distance:

@@ -67,7 +67,7 @@ def register(app: typer.Typer) -> None:
                     else:
                         release = releases.rollback(older.number, reviewed_against=base, who=whoami(), note=note)
                 except Conflict as conflict:
-                    if not as_json and (now := reviewed()).base != found.base:
+                    if not as_json and (now := reviewed()).base != found.base and now.diff:
                         print_diff(now.diff)
                     raise FusetuneError(str(conflict)) from None
         if as_json:

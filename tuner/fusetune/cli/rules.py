@@ -47,6 +47,7 @@ def _register(app: typer.Typer, kind: str) -> None:
         db: Db = DEFAULT_DB,
         as_json: Json = False,
     ) -> None:
+        from fusetune.select.overruling import displaced
         from fusetune.store import open_store
 
         if undo is not None and (words or kernel or device or reason):
@@ -67,6 +68,8 @@ def _register(app: typer.Typer, kind: str) -> None:
                 raise InputError(f"a {kind} needs --reason, so that others know why it is there")
             else:
                 rule = (_pin if kind == "pin" else _ban)(store, catalog, where, config, reason)
+        for warning in [] if rule.lifted else displaced(catalog.rules, kind, rule.ban):
+            say(f"warning: {warning}", err=True, verbatim=True)
         if as_json:
             return print_json(rule.to_json())
         say(f"{'Lifted' if rule.lifted else 'Added'} {kind} {rule.id}: {rule.config} for {' on '.join(_scope(rule))}")
@@ -95,10 +98,13 @@ def _ban(store: "Store", catalog: "Catalog", where: "Filter", text: str, reason:
 
 
 def _list(kind: str, catalog: "Catalog", where: "Filter", as_json: bool) -> None:
+    from fusetune.select.overruling import why_idle
+
     devices = {None, *catalog.facets(where).devices.values()}
     rules = [r for r in catalog.rules if r.kind == kind and where.kernel in ("", r.kernel) and r.device in devices]
+    idle = {rule.id: why_idle(catalog, rule) for rule in rules}
     if as_json:
-        print_json([rule.to_json() for rule in rules])
+        print_json([{**rule.to_json(), "idle": idle[rule.id]} for rule in rules])
     elif not rules:
         say(f"No {kind}s are in force.")
     else:
@@ -106,6 +112,9 @@ def _list(kind: str, catalog: "Catalog", where: "Filter", as_json: bool) -> None
             [">id", "config", "for", "on", "who", "when", "reason"],
             ([rule.id, rule.config, *_scope(rule), rule.who, moment(rule.created), rule.reason] for rule in rules),
         )
+        for id_, why in idle.items():
+            if why:
+                say(f"Pin {id_} is {why}.")
 
 
 def _scope(rule: "Rule") -> tuple[str, str]:

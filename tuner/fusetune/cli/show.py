@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from fusetune.store import Filter, Store
 
 MAX_ROWS = 1000  # printed as a table; --json has them all
+MAX_NAMED = 5  # problems under each flag
 
 
 def register(app: typer.Typer) -> None:
@@ -73,11 +74,12 @@ def register(app: typer.Typer) -> None:
 
 def _winners(store: "Store", where: "Filter", stale: bool, as_json: bool) -> None:
     from fusetune.select import layout_costs, summarize
+    from fusetune.store.flags import flagged
 
-    found = store.catalog().find(where)
+    found, flags = store.catalog().find(where), flagged(store)
     rows = [row for row in found if bool(row.stale) == stale or (where.environment and not stale)]
     if as_json:
-        return print_json([row.to_json() for row in rows])
+        return print_json([{**row.to_json(), "flags": flags.of(row)} for row in rows])
     if not rows:
         say("No results are stale." if stale else "No results match. `tune run` measures some.")
     print_winners(rows[:MAX_ROWS])
@@ -100,6 +102,10 @@ def _winners(store: "Store", where: "Filter", stale: bool, as_json: bool) -> Non
             f"Noisy: {len(noisy):,} of {count(len(rows), 'result')} ({noisy[0].noise}). Do not trust those figures; "
             "the means and layout costs leave them out. `tune run` times them again."
         )
+    for flag, amount, meaning in flags.counts(rows):
+        named = [str(row.study.problem) for row in rows if flag in flags.of(row)][:MAX_NAMED]
+        more = [f"and {amount - MAX_NAMED:,} more"] * (amount > MAX_NAMED)
+        say_wrapped("\n".join([f"{flag.capitalize()}: in {count(amount, 'result')}, {meaning}:", *named, *more]))
 
 
 def _layouts(costs: list["LayoutCost"]) -> bool:

@@ -105,10 +105,11 @@ def _cost(store: Store, row: StudyRow, own: Config, nearest: Entry | None) -> Le
     times = store.times([row.id], quiet_only=True)[row.id]
     if nearest.config not in times:
         return LeftOut(problem, nearest, "untried")
-    theirs, best = times[nearest.config], times[own]
+    theirs, best = times[nearest.config], times.get(own)
     if theirs is None or best is None:
         return LeftOut(problem, nearest, "failed")
-    for comparisons in (Comparisons(each) for each in reversed(store.rounds(row.id)) if not each.noise):
+    usable = (each for each in reversed(store.rounds(row.id)) if not (each.noise or each.pruned))
+    for comparisons in map(Comparisons, usable):
         if own in comparisons.times and nearest.config in comparisons.times:
             return LeftOut(problem, nearest, "measured", comparisons.speedup(own, nearest.config).value - 1)
     return LeftOut(problem, nearest, "measured", theirs / best - 1)

@@ -65,7 +65,7 @@ class Releases:
         """`reviewed_against` is the release that the publisher compared with, or None if there was none."""
         body = zlib.compress(table.dumps().encode(), 1)
         with self._database.write() as connection:
-            latest = _still_latest(connection, reviewed_against)
+            latest = _still_latest(connection, reviewed_against, (reviewed_sha256 or table.sha256).strip().lower())
             if reviewed_sha256 is not None and reviewed_sha256.strip().lower() != table.sha256:
                 raise Conflict("results or rules have changed since this table was reviewed. Review the new difference")
             if not table.entries and not table.bans:
@@ -76,7 +76,8 @@ class Releases:
 
     def rollback(self, to: int | str, *, reviewed_against: int | None, who: str, note: str = "") -> Release:
         with self._database.write() as connection:
-            older, latest = _get(connection, to), _still_latest(connection, reviewed_against)
+            older = _get(connection, to)
+            latest = _still_latest(connection, reviewed_against, older.sha256)
             return _add(connection, latest, older.sha256, older.entries, who, note, None, older.number)
 
     def _read_content(self, sha256: str) -> bytes:
@@ -102,10 +103,12 @@ def _get(connection: Connection, reference: int | str) -> Release:
     return Release(*row)
 
 
-def _still_latest(connection: Connection, reviewed_against: int | None) -> Release | None:
+def _still_latest(connection: Connection, reviewed_against: int | None, sha256: str) -> Release | None:
     latest = _latest(connection)
     if (latest.number if latest else None) != (reviewed_against or None):
         news = f"{latest.who} published release {latest.number}" if latest else "nothing has been published"
+        if latest and latest.sha256 == sha256:
+            raise Conflict(f"{news} with the same content, so it is already live")
         raise Conflict(f"{news}, which is not what this change was reviewed against. Review the new difference")
     return latest
 

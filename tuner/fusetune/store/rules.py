@@ -35,7 +35,8 @@ class Rules:
         id_, problem, device = study_id(study), study.problem, study.device
         mine = trials.c.study_id == id_, trials.c.config == config.key
         with self._database.write() as connection:
-            if fault := connection.scalar(select(trials.c.status).where(*mine, trials.c.status.in_(REJECTED))):
+            faulty = trials.c.status.in_(REJECTED), queries.live(connection, trials.c.run_id)
+            if fault := connection.scalar(select(trials.c.status).where(*mine, *faulty)):
                 raise InputError(f"cannot pin {config}: it was {fault} on {problem}")
             if newest_ok_trial(connection, id_, config) is None:
                 raise InputError(f"cannot pin {config}: it has no ok trial on {problem}")
