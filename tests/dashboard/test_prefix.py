@@ -16,7 +16,7 @@ ROOT = "/team/tuning"
 
 @pytest.fixture
 def mounted(store):
-    with TestClient(create_app(store), base_url="http://localhost", root_path=ROOT) as client:
+    with TestClient(create_app(store, root_path=ROOT), base_url="http://localhost") as client:
         yield lambda path: Document(client.get(ROOT + path).text)
 
 

@@ -1,12 +1,16 @@
 """Figures of one time against another: what tuning bought, what a layout costs, and what changed."""
 
 import math
+import re
+import textwrap
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from fusetune_dashboards import units
 from fusetune_dashboards.figures import style
 from fusetune_dashboards.figures.style import Figure, hover, plain
+
+LABEL_WIDTH = 26  # characters
 
 
 class Bars(NamedTuple):
@@ -52,16 +56,23 @@ def bars(rows: Sequence[Bars], series: Sequence[str], title: str) -> Figure | No
         }
         for i, name in enumerate(series)
     ]
-    names = [f"<b>{plain(row.name, 26)}</b><br>{plain(row.detail, 26)}" for row in rows]
+    names = [[f"<b>{plain(row.name, LABEL_WIDTH)}</b>", *_wrapped(row.detail)] for row in rows]
     return style.figure(
         data,
-        height=110 + (30 + 14 * len(series)) * len(rows),
+        height=110 + max(30 + 14 * len(series), 10 + 16 * max(map(len, names))) * len(rows),
         xaxis=style.axis(title, range=[0, max(*ratios, 1) * 1.18], ticksuffix="×", fixedrange=True),
-        yaxis=style.rows_axis(names),
+        yaxis=style.rows_axis(["<br>".join(lines) for lines in names]),
         shapes=[style.rule(1) | {"layer": "below"}],
         bargap=0.28,
         bargroupgap=0.1,
     )
+
+
+def _wrapped(detail: str) -> list[str]:
+    """Up to three lines. A long text loses its middle, since a device is told from its twin by the closing brackets."""
+    glued = re.sub(r"\([^()]*\)$", lambda brackets: brackets[0].replace(" ", "\N{NO-BREAK SPACE}"), detail)
+    lines = textwrap.wrap(glued, LABEL_WIDTH, break_on_hyphens=False)
+    return [plain(line) for line in (lines if len(lines) <= 3 else [lines[0], f"{lines[1]}…", lines[-1]])]
 
 
 def changes(pairs: Sequence[Pair], margin: float) -> Figure | None:

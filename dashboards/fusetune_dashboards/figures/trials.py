@@ -38,7 +38,7 @@ def _lines(config: Config) -> list[str]:
 
 
 def intervals(finalists: Sequence[Finalist]) -> Figure | None:
-    """Each finalist's time with its interval, against a line at the winner's."""
+    """Each finalist's time with its interval, against a line at the winner's, or else at the round's best."""
     if not finalists:
         return None
     scale, unit = units.time_unit(min(each.time for each in finalists))
@@ -73,7 +73,7 @@ def intervals(finalists: Sequence[Finalist]) -> Figure | None:
         height=max(320, 100 + 32 * len(finalists)),
         xaxis=style.log_axis(f"Time a call ({unit})", ends),
         yaxis=style.rows_axis([plain(each.name, 24) for each in finalists]),
-        shapes=[style.rule(each.time / scale) for each in finalists if each.verdict == "winner"],
+        shapes=[style.rule(each.time / scale) for each in finalists if each.verdict in ("winner", "best in round")],
         legend=style.LEGEND | {"traceorder": "reversed"},
         showlegend=True,
     )

@@ -1,5 +1,6 @@
 // Draws each `.plot` from the JSON beside it. Figures name their colours as CSS variables, so they follow the theme.
 (() => {
+  const TAP_PX = 12; // the furthest that a finger may slip
   const CONFIG = {
     responsive: true,
     displaylogo: false,
@@ -7,6 +8,13 @@
     typesetMath: false,
     modeBarButtons: [["toImage", "resetScale2d"]],
   };
+
+  // Plotly takes the end of any touch for a click. The browser cancels the pointer of one that scrolls.
+  let swiped = false;
+  let start;
+  addEventListener("pointerdown", (event) => ([swiped, start] = [false, event]), true);
+  addEventListener("pointercancel", () => (swiped = true), true);
+  addEventListener("pointerup", ({ x, y }) => (swiped ||= Math.hypot(x - start?.x, y - start?.y) > TAP_PX), true);
 
   function colour(variable) {
     const probe = document.body.appendChild(document.createElement("span"));
@@ -29,7 +37,7 @@
     await Plotly.react(plot, data, layout, CONFIG);
     if (first) {
       const link = (event) => event.points[0]?.customdata;
-      plot.on("plotly_click", (event) => link(event) && location.assign(link(event)));
+      plot.on("plotly_click", (event) => link(event) && !swiped && location.assign(link(event)));
       plot.on("plotly_hover", (event) => plot.classList.toggle("over-link", Boolean(link(event))));
       plot.on("plotly_unhover", () => plot.classList.remove("over-link"));
     }

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from fusetune.select import Summary, layout_costs
 from fusetune.store import Catalog, Filter, Store, StudyRow
 from fusetune.store.filters import matching
+from fusetune.store.flags import flagged
 from fusetune_core.types import spell
 from fusetune_dashboards import units
 from fusetune_dashboards.figures import landscape, ratios
@@ -51,7 +52,7 @@ def _best_first(summaries: Sequence[Summary]) -> list[Summary]:
 
 def views(store: Store, catalog: Catalog, of: Summary, query: Query) -> Context | None:
     where = Filter(of.kernel, of.device_id, of.environment_id, query.axes)
-    peak_bytes, peak_flops = store.peaks(of.device)
+    (peak_bytes, peak_flops), flags = store.peaks(of.device), flagged(store)
 
     def compute() -> Context | None:
         if not (rows := [row for row in catalog.find(where) if row.decision]):
@@ -61,6 +62,7 @@ def views(store: Store, catalog: Catalog, of: Summary, query: Query) -> Context 
         return {
             "problems": len(rows),
             "noisy": sum(bool(row.noise) for row in rows),
+            "flags": flags.counts(catalog.find(where)),
             "heat": heat.gather(rows, values, query),
             "scaling": scaling.gather(rows, values, query),
             "roofline": landscape.roofline(dots, peak_bytes, peak_flops),
@@ -70,7 +72,7 @@ def views(store: Store, catalog: Catalog, of: Summary, query: Query) -> Context 
             "layout_axes": [axis.name for axis in rows[0].study.axes if axis.role == "layout"],
         }
 
-    return catalog.remember(("views", where, query.key, peak_bytes, *peak_flops.items()), compute)
+    return catalog.remember(("views", where, query.key, flags, peak_bytes, *peak_flops.items()), compute)
 
 
 def _dot(row: StudyRow, query: Query) -> landscape.Dot:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from fusetune.select import METRICS, Summary, geometric_mean, pivot, summarize
 from fusetune.store import Catalog, Store, StudyRow
+from fusetune.store.flags import Flagged, flagged
 from fusetune_dashboards import units
 from fusetune_dashboards.figures import ratios
 from fusetune_server.pages import labels
@@ -22,13 +23,13 @@ def summaries(catalog: Catalog) -> list[Summary]:
 
 def gather(store: Store, query: Query) -> Context:
     now = {"running": store.runs(running=True, limit=MAX_RUNNING).items, "latest": store.releases.latest()}
-    catalog = store.catalog()
-    totals = catalog.remember(("overview", query.root), lambda: of(catalog, query))
+    catalog, flags = store.catalog(), flagged(store)
+    totals = catalog.remember(("overview", query.root, flags), lambda: of(catalog, flags, query))
     benchmarks = set() if catalog.rows else {each.benchmark for each in store.benchmarks.series()}
     return now | {"overview": totals, "benchmarks": len(benchmarks)}
 
 
-def of(catalog: Catalog, query: Query) -> Context:
+def of(catalog: Catalog, flags: Flagged, query: Query) -> Context:
     everything = summaries(catalog)
     current = [each for each in everything if not each.stale]
     rows = [row for row in catalog.rows if not row.stale]
@@ -44,7 +45,7 @@ def of(catalog: Catalog, query: Query) -> Context:
         return query.link("/winners", kernel=each.kernel, device=each.device_id, **more)
 
     bars = [
-        ratios.Bars(each.kernel, each.device.name, (each.over_default, each.over_torch), link(each))
+        ratios.Bars(each.kernel, str(each.device), (each.over_default, each.over_torch), link(each))
         for each in current
         if each.decided > each.noisy
     ]
@@ -58,6 +59,7 @@ def of(catalog: Catalog, query: Query) -> Context:
     return {
         "summaries": everything,
         "current": current,
+        "flags": flags.counts(rows),
         "link": link,
         "not_retuned": lost,
         "totals": {name: geometric_mean(map(METRICS[name], quiet)) for name in ("over_default", "over_torch")},

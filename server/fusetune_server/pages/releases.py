@@ -2,6 +2,7 @@
 
 from fusetune.select import Change, TableDiff, diff_tables, review
 from fusetune.select.diff import KINDS
+from fusetune.select.overruling import why_idle
 from fusetune.store import Catalog, Release, Store
 from fusetune_core.types import Problem
 from fusetune_server.pages import labels
@@ -17,10 +18,10 @@ def gather(store: Store, query: Query) -> Context:
         "entries": len(draft.table.entries),
         "reviewed": {"reviewed_against": draft.base, "sha256": draft.table.sha256},
         "diff": _shown(draft.diff, catalog, query),
-        "raced": query["raced"],
+        "refusal": _refusal(query, draft.latest, query["reviewed"]),
         "releases": store.releases.page(history["offset"], PAGE_SIZE).items,
         "release_pages": history,
-        "rules": [(rule, _pairs(catalog, rule.problem) if rule.problem else None) for rule in rules],
+        "rules": [(rule, rule.problem and _pairs(catalog, rule.problem), why_idle(catalog, rule)) for rule in rules],
         "rule_pages": rule_pages,
     }
 
@@ -33,8 +34,17 @@ def gather_one(store: Store, reference: str, query: Query) -> Context:
         "release": release,
         "latest": latest,
         "diff": between(store, previous if release == latest else latest, release, query),
-        "raced": query["raced"],
+        "refusal": _refusal(query, latest, release.sha256),
     }
+
+
+def _refusal(query: Query, latest: Release | None, wanted: str) -> str:
+    """Why the form that led here was refused. It had reviewed the table `wanted` against the release `raced`."""
+    if not query["raced"]:
+        return ""
+    if latest and latest.sha256 == wanted:
+        return "already live"
+    return "overtaken" if latest and query["raced"] != str(latest.number) else "draft changed"
 
 
 def between(store: Store, old: Release | None, new: Release, query: Query) -> Context:

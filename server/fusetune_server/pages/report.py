@@ -6,6 +6,7 @@ from importlib.metadata import version
 
 from fusetune.select import sort_rows
 from fusetune.store import Catalog, Filter, Store, StudyRow
+from fusetune.store.flags import flagged
 from fusetune_core.errors import InputError, unknown
 from fusetune_dashboards.render import render
 from fusetune_server.pages import explore, overview, study, winners
@@ -31,12 +32,16 @@ def build(store: Store, *, kernel: str = "", device: str = "") -> str:
     for summary in overview.summaries(catalog):
         if not summary.stale:
             where = Filter(summary.kernel, summary.device_id, summary.environment_id)
-            table = winners.table(_most_gained(catalog.find(where), MAX_WINNERS), catalog.facets(where), query)
+            rows = catalog.find(where)
+            table = {
+                "rows": winners.lines(store, _most_gained(rows, MAX_WINNERS), query),
+                "columns": winners.columns(rows, catalog.facets(where).values),
+            }
             parts.append({"summary": summary, "views": explore.views(store, catalog, summary, query), **table})
     studies = [study.gather(store, row, query) for row in detailed]
     context = {"parts": parts, "studies": studies, "written": time.time(), "visitor": None}
     context["version"] = version("fusetune")
-    return render("standalone", context | {"overview": overview.of(catalog, query)})
+    return render("standalone", context | {"overview": overview.of(catalog, flagged(store), query)})
 
 
 def _most_gained(rows: Sequence[StudyRow], limit: int) -> list[StudyRow]:

@@ -58,7 +58,7 @@ def overview_page(store: Db, visit: Visit) -> str:
 
 @router.get("/winners")
 def winners_page(store: Db, visit: Visit) -> str:
-    return visit.show("winners", lambda: winners.gather(store.catalog(), visit.query))
+    return visit.show("winners", lambda: winners.gather(store, visit.query))
 
 
 @router.get("/explore")

@@ -2,11 +2,17 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 
 from fusetune.select import Candidate, explain
-from fusetune.store import Store, StudyRow
+from fusetune.select.explanation import flags_of
+from fusetune.select.overruling import displaced
+from fusetune.store import Rule, Store, StudyRow, TrialRow
+from fusetune_core.records import FOLLOWS, IMPLAUSIBLE, NOISY
+from fusetune_core.table import Ban
 from fusetune_core.types import TORCH, Config
 from fusetune_dashboards.figures import trials
+from fusetune_dashboards.units import count
 from fusetune_server.pages import labels
 from fusetune_server.pages.query import Context, Query, same
 
@@ -51,13 +57,31 @@ def gather(store: Store, row: StudyRow, query: Query) -> Context:
         "implementation": name,
         "implementations": query.choice("implementation", "Implementation", same(timed), name),
         "candidates": shown,
+        "warning": partial(_warning, store.catalog().rules, row),
         "pages": pages,
         "verdicts": query.choice("verdict", "Verdict", {"": "all"} | {v: f"{v} ({n})" for v, n in verdicts.items()}),
-        "trials": listed,
+        "trials": [(number, each, flags_of(each), _notes(each)) for number, each in listed],
         "trial_pages": trial_pages,
         "back": query.link("/winners", kernel=study.problem.kernel, device=row.device_id),
         "study_link": query.study,
     }
+
+
+def _warning(rules: Sequence[Rule], row: StudyRow, kind: str, config: Config) -> str:
+    """What to read before pinning or banning this config here."""
+    problem = row.study.problem
+    here = Ban(problem.kernel, config, problem, row.study.device)
+    warnings = displaced(rules, kind, here)
+    elsewhere = [rule for rule in rules if rule.kind == "pin" and not rule.covers(problem, row.study.device)]
+    if kind == "ban" and (pins := sum((pin.kernel, pin.config) == (problem.kernel, config) for pin in elsewhere)):
+        warnings.append(f"It has {count(pins, 'pin')} elsewhere, which a wider ban may overrule.")
+    return " ".join(warnings)
+
+
+def _notes(row: TrialRow) -> labels.Pairs:
+    """Less what the trial's flag already says, and the ids that put rounds in order."""
+    said = {FOLLOWS, *flags_of(row), *([NOISY] if IMPLAUSIBLE in row.trial.notes else [])}
+    return [(name, note) for name, note in row.trial.notes.items() if name not in said]
 
 
 def _name(rank: int, candidate: Candidate, row: StudyRow) -> str:

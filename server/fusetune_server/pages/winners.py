@@ -1,10 +1,11 @@
 """The winner of each problem of one kernel."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from urllib.parse import urlencode
 
 from fusetune.select import sort_rows
-from fusetune.store import Catalog, Facets, Filter, StudyRow
+from fusetune.store import Catalog, Filter, Store, StudyRow
+from fusetune.store.flags import flagged
 from fusetune_server.pages.query import SCOPE, Context, Query, same
 
 STATES = {
@@ -16,13 +17,15 @@ STATES = {
     "stale": "Stale",
 }
 COLUMNS = {"time": "Time", "bytes_per_s": "Bandwidth", "over_default": "vs default", "over_torch": "vs PyTorch"}
+_OWN = frozenset(("pass", "dtype"))  # have defaults, but are not among a problem's options
 
 
 def kernels(catalog: Catalog) -> list[str]:
     return catalog.remember("kernels", lambda: sorted({row.study.problem.kernel for row in catalog.rows}))
 
 
-def gather(catalog: Catalog, query: Query) -> Context:
+def gather(store: Store, query: Query) -> Context:
+    catalog = store.catalog()
     sort = query.one_of("sort", [sign + name for name in COLUMNS for sign in ("", "-")])
     state = query.one_of("state", STATES, "" if query["environment"] else "current")
     if not catalog.rows:
@@ -47,7 +50,9 @@ def gather(catalog: Catalog, query: Query) -> Context:
         }
         for name, label in COLUMNS.items()
     }
-    return table(shown, facets, query) | {
+    return {
+        "rows": lines(store, shown, query),
+        "columns": catalog.remember(("columns", where), lambda: columns(catalog.find(where), facets.values)),
         "pages": pages,
         "sort": sort,
         "trials_link": query.link("/api/v1/trials.csv", **{name: query[name] for name in SCOPE}, state=state)
@@ -62,16 +67,26 @@ def _others(query: Query) -> dict[str, str]:
     return {name: label for name, label in STATES.items() if name != "current" or query["environment"]}
 
 
-def table(rows: Sequence[StudyRow], facets: Facets, query: Query) -> Context:
-    """An axis gets a column if the rows differ in it. The others are said once, above the table."""
-    values = {name: {row.value(name) for row in rows} for name in facets.values}
-    varied = [name for name, found in values.items() if len(found) > 1]
-    devices = {row.study.device for row in rows}
-    shared = [(name, value) for name, found in values.items() if len(found) == 1 for value in found - {None}]
-    return {
-        "rows": [(row, query.study(row.id)) for row in rows],
-        "varied": varied,
-        "shared": shared,
-        "several_devices": len(devices) > 1,
-        "sorts": {},
-    }
+def lines(store: Store, rows: Sequence[StudyRow], query: Query) -> list[tuple[StudyRow, str, dict[str, str]]]:
+    flags = flagged(store)
+    return [(row, query.study(row.id), flags.of(row)) for row in rows]
+
+
+def columns(rows: Sequence[StudyRow], axes: Iterable[str]) -> Context:
+    """An axis gets a column if the rows differ in it. The others are said once, above the table.
+
+    `rows` are all that match, so that every page of them has the same columns.
+    """
+    if not rows:
+        return {}
+    by_options = {row.study.problem.options: row for row in rows}.values()  # far fewer, and enough for an option
+    first, varied, shared = rows[0], [], []
+    for name in axes:
+        value = first.value(name)
+        if any(row.value(name) != value for row in (by_options if name in first.defaults.keys() - _OWN else rows)):
+            varied.append(name)
+        elif value is not None:
+            shared.append((name, value))
+    places = {(row.device_id, row.environment_id) for row in rows}
+    devices = len({device for device, _ in places})
+    return {"varied": varied, "shared": shared, "devices": devices > 1, "environments": len(places) > devices}
