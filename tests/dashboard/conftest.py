@@ -5,12 +5,21 @@ from fusetune.store import open_store
 from fusetune_server.app import create_app
 from support.browser import chromium
 from support.markup import Document
+from support.postgres import postgres  # noqa: F401
+from support.site import open_site
 
 
 @pytest.fixture(scope="module")
 def browser():
     with chromium() as launched:
         yield launched
+
+
+@pytest.fixture
+def site(request, tmp_path):
+    """A real server on an empty database, for a test that is marked with `support.site.settings`."""
+    with open_site(request, tmp_path) as opened:
+        yield opened
 
 
 @pytest.fixture

@@ -63,3 +63,22 @@ def drawn(page):
     page.wait_for_load_state()
     expect(page.locator(".plot:visible:not([data-drawn])")).to_have_count(0)
     return page
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def press(locator, **options):
+    """A tap on a touch screen, and otherwise a click."""
+    (locator.tap if locator.page.evaluate("navigator.maxTouchPoints") else locator.click)(**options)
+
+
+def swipe(page, x, y, across, down):
+    """Puts a finger down at a point of the screen, drags it, and lifts it once it has come to rest."""
+    session = page.context.new_cdp_session(page)
+    path = [{"x": x + across * step / 8, "y": y + down * step / 8} for step in (*range(9), 8, 8)]
+    for kind, points in [("touchStart", path[:1]), *(("touchMove", [point]) for point in path[1:]), ("touchEnd", [])]:
+        session.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
+        page.wait_for_timeout(20)
+    session.detach()
