@@ -52,6 +52,7 @@ def test_one_model_with_two_thread_counts_is_two_devices_everywhere(store, get):
     for page in (*map(get, ("/", "/winners", "/releases", "/compare")), Document(report.build(store))):
         assert page.text.count(name) == sum(page.text.count(str(device)) for device in devices) > 0
     assert [row["Device"] for row in get("/winners").rows("Winners")] == list(map(str, devices))
+    assert f"A {devices[0]} B {devices[1]} B over A" in get("/compare").text
     labels = get("/").figures["gains"]["layout"]["yaxis"]["ticktext"]
     assert [label[-11:] for label in labels] == ["(x86_64 ×4)", "(x86_64 ×8)"]
 
@@ -157,8 +158,8 @@ def test_implausible_and_misdated_results_are_flagged_on_every_page(store, get):
     implausible, misdated = fill_flagged(store)
     for page in (get("/"), get("/explore"), Document(report.build(store))):
         assert "Implausible: in 1 problem" in page.text and "Misdated: in 1 problem" in page.text
-        assert "busy" not in page.text
-    assert [row["Winner"].split()[-1] for row in get("/winners").rows("Winners")] == ["4", "implausible", "misdated"]
+        assert "busy" not in page.text and "See rope forward bf16, seq_len 8192" in page.text
+    assert [row["Trials"] for row in get("/winners").rows("Winners")] == ["3", "implausible 2", "misdated 2"]
 
     page = problem_page(get, implausible)
     (flagged,) = (row for row in page.rows("Candidates") if row["Verdict"] == "implausible")
@@ -169,6 +170,14 @@ def test_implausible_and_misdated_results_are_flagged_on_every_page(store, get):
     store.add_round(misdated, make_round(store.runs().items[0].run, {DEFAULT: 1e-4}, created=time.time()))
     assert "misdated" not in get("/winners").text
     assert "counts as an older one" in problem_page(get, misdated).text
+
+
+def test_retracting_its_run_clears_a_flag(store, study, get):
+    store.add_run(run := history.make_run())
+    store.add_trial(study, make_trial(run, config(16), 1e-12))
+    assert "implausible" in get("/winners").text
+    store.retractions.retract(run.id, who="a", reason="a bad node")
+    assert "implausible" not in (get("/").text + get("/winners").text + problem_page(get, study).text).lower()
 
 
 def test_a_pruned_trial_says_so(store, study, get):

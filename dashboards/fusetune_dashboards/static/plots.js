@@ -1,8 +1,10 @@
 // Draws each `.plot` from the JSON beside it. Figures name their colours as CSS variables, so they follow the theme.
 (() => {
   const TAP_PX = 12; // the furthest that a finger may slip
+  const TOUCH = matchMedia("(pointer: coarse)").matches;
   const CONFIG = {
     responsive: true,
+    displayModeBar: TOUCH ? false : "hover", // with no hover it would always cover the legend
     displaylogo: false,
     showSendToCloud: false,
     typesetMath: false,
@@ -32,7 +34,7 @@
     layout.font.family = getComputedStyle(plot).fontFamily;
     plot.style.height = `${layout.height}px`;
     delete layout.height;
-    if (matchMedia("(pointer: coarse)").matches) layout.dragmode = false; // a drag must scroll the page
+    if (TOUCH) layout.dragmode = false; // a drag must scroll the page
     const first = !plot.data;
     await Plotly.react(plot, data, layout, CONFIG);
     if (first) {

@@ -62,7 +62,7 @@ def views(store: Store, catalog: Catalog, of: Summary, query: Query) -> Context 
         return {
             "problems": len(rows),
             "noisy": sum(bool(row.noise) for row in rows),
-            "flags": flags.counts(catalog.find(where)),
+            "flags": labels.flagged(flags, catalog.find(where), query.study),
             "heat": heat.gather(rows, values, query),
             "scaling": scaling.gather(rows, values, query),
             "roofline": landscape.roofline(dots, peak_bytes, peak_flops),

@@ -59,7 +59,7 @@ def of(catalog: Catalog, flags: Flagged, query: Query) -> Context:
     return {
         "summaries": everything,
         "current": current,
-        "flags": flags.counts(rows),
+        "flags": labels.flagged(flags, rows, query.study),
         "link": link,
         "not_retuned": lost,
         "totals": {name: geometric_mean(map(METRICS[name], quiet)) for name in ("over_default", "over_torch")},

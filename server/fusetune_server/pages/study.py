@@ -51,6 +51,7 @@ def gather(store: Store, row: StudyRow, query: Query) -> Context:
         "explanation": explanation,
         "peak": store.peaks(study.device)[0],
         "intervals": trials.intervals(finalists[:MAX_FINALISTS]),
+        "noisy_round": any(each.noisy for each in explanation.candidates if each.ratio),
         "progress": trials.progress(search[:MAX_ATTEMPTS]),
         "parallel": trials.parallel(study.spaces.get(name, {}), _times(plotted), winner),
         "parallel_noise": "all" if own and plotted[0].noisy else "some" if len(plotted) < len(own) else "",

@@ -74,7 +74,7 @@ def register(app: typer.Typer) -> None:
 
 def _winners(store: "Store", where: "Filter", stale: bool, as_json: bool) -> None:
     from fusetune.select import layout_costs, summarize
-    from fusetune.store.flags import flagged
+    from fusetune.store.flags import MEANINGS, flagged
 
     found, flags = store.catalog().find(where), flagged(store)
     rows = [row for row in found if bool(row.stale) == stale or (where.environment and not stale)]
@@ -102,10 +102,10 @@ def _winners(store: "Store", where: "Filter", stale: bool, as_json: bool) -> Non
             f"Noisy: {len(noisy):,} of {count(len(rows), 'result')} ({noisy[0].noise}). Do not trust those figures; "
             "the means and layout costs leave them out. `tune run` times them again."
         )
-    for flag, amount, meaning in flags.counts(rows):
-        named = [str(row.study.problem) for row in rows if flag in flags.of(row)][:MAX_NAMED]
-        more = [f"and {amount - MAX_NAMED:,} more"] * (amount > MAX_NAMED)
-        say_wrapped("\n".join([f"{flag.capitalize()}: in {count(amount, 'result')}, {meaning}:", *named, *more]))
+    for flag, own in flags.among(rows).items():
+        lines = [f"{flag.capitalize()}: in {count(len(own), 'result')}, {MEANINGS[flag]}:"]
+        lines += [f"{row.study.problem} on {row.study.device}" for row in own[:MAX_NAMED]]
+        say_wrapped("\n".join(lines + [f"and {len(own) - MAX_NAMED:,} more"] * (len(own) > MAX_NAMED)))
 
 
 def _layouts(costs: list["LayoutCost"]) -> bool:

@@ -1,6 +1,5 @@
 """What a list of studies must say beside their figures, found without reading their trials."""
 
-from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -29,12 +28,15 @@ class Flagged(NamedTuple):
         held = row.id in self.implausible_studies, row.round_id in self.misdated_rounds, PRUNED in row.noise
         return {flag: meaning for (flag, meaning), holds in zip(MEANINGS.items(), held, strict=True) if holds}
 
-    def counts(self, rows: Iterable[StudyRow]) -> list[tuple[str, int, str]]:
-        """Each flag that some of `rows` have, with how many and its meaning."""
+    def among(self, rows: Iterable[StudyRow]) -> dict[str, list[StudyRow]]:
+        """Each flag that some of `rows` have, with those rows."""
         studies, rounds = self
-        suspects = (row for row in rows if row.id in studies or row.round_id in rounds or row.noise)
-        found = Counter(flag for row in suspects for flag in self.of(row))
-        return [(flag, found[flag], meaning) for flag, meaning in MEANINGS.items() if found[flag]]
+        found: dict[str, list[StudyRow]] = {flag: [] for flag in MEANINGS}
+        for row in rows:
+            if row.id in studies or row.round_id in rounds or row.noise:
+                for flag in self.of(row):
+                    found[flag].append(row)
+        return {flag: own for flag, own in found.items() if own}
 
 
 def flagged(store: Store) -> Flagged:
