@@ -24,13 +24,14 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 from fusetune import select
 from fusetune.remote import Client, push
-from fusetune.store import Filter, open_store
-from support import history
+from fusetune.store import Batch, Filter, open_store
+from support import history, pushing
 from support.postgres import Postgres
 from support.server import Server, make_token
 
 TRIALS_A_STUDY = 50
 NODES = 16
+RECORDED = 2000  # problems that a job called
 DEVICES = (history.DEVICE, history.OTHER_DEVICE)
 PAGE_TARGET_MS = 300
 
@@ -41,8 +42,12 @@ PAGES = (
     "/explore",
     "/studies/{study}",
     "/compare",
+    "/benchmarks",
+    "/benchmarks?series={series}",
     "/runs",
+    "/uncovered",
     "/releases",
+    "/metrics",
 )
 CALLS = (
     "/health/ready",
@@ -73,7 +78,10 @@ Figures = dict[str, str]
 
 
 def grow(db: str, before: int, after: int) -> None:
-    """From one number of trials to another: one kernel on two devices, and a release of all but the last few."""
+    """From one number of trials to another: one kernel on two devices, and a release of all but the last few.
+
+    There is also a job's recording, and a benchmark with a commit for every 10,000 trials.
+    """
     first, last = (trials // TRIALS_A_STUDY // len(DEVICES) for trials in (before, after))
     with open_store(db, create=True) as store:
         for device in DEVICES:
@@ -81,6 +89,13 @@ def grow(db: str, before: int, after: int) -> None:
         select.publish(store, reviewed_against=store.releases.page().total or None, who="benchmark")
         for device in DEVICES:
             history.fill(store, 2, TRIALS_A_STUDY, device=device, first=last - 2)
+        calls = (pushing.called(after + n, seq_len=n) for n in range(1, RECORDED + 1))
+        pushing.push(store, *calls)
+        commits = range(before // 10_000, after // 10_000)
+        store.add_run(run := history.make_run())
+        points = [({"n": 2**power, "dtype": "fp32"}, commit) for commit in commits for power in range(10)]
+        times = {"torch": 1e-3, "mine": 5e-4}
+        store.ingest(Batch(comparisons=[history.make_comparison(run, times, p, commit=c) for p, c in points]))
         assert sum(row.trials for row in store.catalog().rows) >= after
 
 
@@ -105,11 +120,9 @@ def reads(server: Server, token: str, requests: int) -> Figures:
         rows, run = store.catalog().rows, history.make_run()
         store.add_run(run)
         live = next(row.study for row in rows if row.study.device == run.device)
+        names = {"device": rows[0].device_id, "series": store.benchmarks.series()[0].id}
         for route in (*PAGES, *(f"/api/v1{call}" for call in CALLS)):
-            urls = (
-                server.url + route.format(study=rows[i * 7919 % len(rows)].id, device=rows[0].device_id)
-                for i in range(10**6)
-            )
+            urls = (server.url + route.format(study=rows[i * 7919 % len(rows)].id, **names) for i in range(10**6))
             fresh = []
             for _ in range(3):
                 store.add_round(live, history.make_round(run, {history.DEFAULT: 2e-5, history.TORCH: 6e-5}))
@@ -138,6 +151,22 @@ def writes(server: Server, token: str, requests: int) -> Figures:
                     timed("POST /api/v1/releases/1/rollback", "/releases/1/rollback", newest)
                 timed("DELETE /api/v1/rules/{rule}", f"/rules/{api.get('/rules').json()['items'][0]['id']}")
     return {f"`{name}`": shown(p95(each)) for name, each in times.items()}
+
+
+def retraction(server: Server, token: str) -> Figures:
+    """Of the largest run, and then of a later one that measured a tenth of its problems again."""
+    with open_store(server.db, write=True) as store, server.client(token) as api:
+        largest = max(store.runs(device="GPU").items, key=lambda row: row.trials)
+        history.fill(store, largest.progress.planned // 10, TRIALS_A_STUDY, started=history.EPOCH + 10**6, seed=99)
+        again = next(row for row in store.runs().items if row.run.host == "node-99")
+        figures = {}
+        for name, row in {"the largest run": largest, "a run that had replaced another": again}.items():
+            path = f"/runs/{row.run.id}/retraction"
+            times = milliseconds(api, "POST", path, json={"reason": "benchmark"}), milliseconds(api, "DELETE", path)
+            seconds = " / ".join(f"{each / 1000:.2f}" for each in times)
+            figures[f"retracting {name} / undoing that, s (target 5)"] = f"{seconds} ({row.trials:,} trials)"
+        store.retractions.retract(again.run.id, who="benchmark", reason="it would change the next size's figures")
+    return figures
 
 
 def export_seconds(db: str, folder: str) -> float:
@@ -196,6 +225,7 @@ def measure(db: str, token: str, folder: str, requests: int, node_trials: int) -
     with Server(db) as server:
         figures = reads(server, token, requests) | writes(server, token, requests)
         figures["`tune export`, the whole process, s (target 2)"] = f"{export_seconds(db, folder):.2f}"
+        figures |= retraction(server, token)
         sending = nodes(server, token, node_trials) if node_trials else {}
         return figures | {"server's peak memory, MB (target 500)": f"{peak_megabytes(server):.0f}"} | sending
 

@@ -10,6 +10,7 @@ from collections.abc import Callable
 import uvicorn
 
 from fusetune.select import review
+from fusetune.select.uncovered import uncovered
 from fusetune.store import Store, open_store
 from fusetune.store.creating import open_or_create
 from fusetune_core.errors import FusetuneError, InputError
@@ -37,6 +38,7 @@ def serve(db: str, host: str, port: int, announce: Callable[[str], None], *, roo
         store.catalog()  # read these now, so that the first page does not wait for them
         with contextlib.suppress(FusetuneError):  # a damaged release is reported by the pages that need it
             review(store)
+            uncovered(store)
         gc.freeze()  # otherwise each full collection walks every study, in some request's time
         listener.listen(config.backlog)
         signal.signal(signal.SIGTERM, _stop)  # uvicorn raises the signal again once it has stopped

@@ -115,7 +115,8 @@ def _in_time(url: str, copy: Table | None) -> Table:
     try:
         return Table.loads(raw or b"", "its answer")
     except TableError as error:
-        raise _NoAnswer(error) from None
+        hint = "" if "/api/v1/" in url else ". A server's address under a path ends in a slash"
+        raise _NoAnswer(f"{error}{hint}") from None
 
 
 def _download(url: str, copy: Table | None) -> bytes | None:

@@ -123,6 +123,12 @@ def test_a_run_cannot_vouch_for_itself_and_peaks_may_arrive_late(store):
     assert winner(store) == DEFAULT
 
 
+def test_a_peak_from_a_busy_moment_does_not_flag_an_honest_time(store):
+    study = replace(make_study(device=history.OTHER_DEVICE), bytes=10**8, flops=10**9)
+    store.ingest(won_by(A, study=study, device=study.device, peak_bytes_per_s=2e8, peak_flops={"fp32": 4e7}))
+    assert (winner(store), store.decision(study).noise) == (A, "")
+
+
 def test_the_last_release_s_database_is_corrected_as_it_is_migrated(database_url):
     second = "study_id = '077772bbad82168e8a85659c'"
     write_released(database_url, f"UPDATE trials SET median = 1e-12 WHERE {second}; UPDATE runs SET done = 1;")

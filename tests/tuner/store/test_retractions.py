@@ -36,10 +36,10 @@ def everything(store):
 def random_run(rng, number):
     """Any of the things that a run can do to a decision, its clock's and its timer's faults among them."""
     started = rng.choice([EPOCH] * 3 + [9e9]) + 1000 * number
-    run = make_run(started=started, peak_bytes_per_s=rng.choice([2e12, 2e12, 1e9, 1e17]))
+    run = make_run(started=started, peak_bytes_per_s=rng.choice([2e12, None, None, 9e13]))
     environment, findings = rng.choice([history.ENVIRONMENT] * 2 + [NEWER_ENVIRONMENT]), []
     for seq_len in rng.sample([512, 1024, 2048, 4096], 2):
-        times = {each: rng.choice([1e-5, 2e-5, 4e-5, 1e-5, 1e-10, "wrong"]) for each in (DEFAULT, FAST, TORCH)}
+        times = {each: rng.choice([1e-5, 2e-5, 4e-5, 2e-8, 1e-10, "wrong"]) for each in (DEFAULT, FAST, TORCH)}
         rounds = [make_round(run, times, created=started + 1)] if rng.random() < 0.85 else []
         trials = [history.make_trial(run, rng.choice(history.CONFIGS), created=started)] * bool(rounds)
         findings.append(Findings(make_study(environment=environment, seq_len=seq_len), trials, rounds, started))

@@ -41,6 +41,7 @@ def test_no_signal_loses_or_repeats_a_trial(folder):
     folder.tune(*COMMAND)
     [(_, trials, rounds)] = folder.stored()
     assert (steps(trials), trials[:5], len(rounds)) == (list(range(8)), kept, 1)
+    assert [run["state"] for run in folder.json("runs")] == ["finished", "interrupted", "interrupted", "running"]
 
 
 @pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux")

@@ -14,6 +14,7 @@ from fusetune.sweep import Settings, tune_problems
 from fusetune.sweep.outcomes import Silent
 from fusetune.sweep.sweep import Sweep
 from fusetune.sweep.tuning import BRIEF
+from fusetune.users import whoami
 from fusetune_core.types import Config
 from support.sweeps import steps
 
@@ -118,6 +119,33 @@ def test_the_deadline_cuts_a_stuck_trial_and_stores_nothing_of_it(folder, sweep)
     assert (report.error, report.interrupted, report.measured) == (None, False, 0)
     assert report.outcomes[0].state in ("partial", "unreached")
     assert steps(folder.stored()[0][1]) == [0, 1, 2, 3, 4]
+
+
+def test_a_run_that_its_budget_ends_says_so(sweep, store, monkeypatch):
+    monotonic = time.monotonic
+
+    class Hourglass(Silent):
+        def trying(self, study, done, trials):
+            if done:
+                monkeypatch.setattr(time, "monotonic", lambda: monotonic() + 4000)
+
+    sweep(watcher=Hourglass(), deadline=monotonic() + 3000)
+    assert [row.state for row in store.runs().items] == ["out of budget"]
+
+
+def test_a_round_from_a_fast_clock_yields_to_the_next_with_a_warning(folder, sweep, store):
+    store.clock_error = -3600
+    [first] = sweep(trials=1, labels={"rack": "7"}).outcomes
+    store.clock_error, notes = 0, []
+
+    class Listener(Silent):
+        note = notes.append
+
+    [second] = sweep(trials=3, watcher=Listener()).outcomes
+    earlier, later = store.rounds(first.study)
+    assert (first.decision.round_id, second.decision.round_id) == (earlier.id, later.id)
+    assert earlier.created > later.created and ["60 minutes in the future" in note for note in notes] == [True]
+    assert [(row.run.user, row.run.labels) for row in store.runs().items] == [(whoami(), {"rack": "7"}), (whoami(), {})]
 
 
 def test_devices_share_the_problems_and_one_takes_over_from_a_lost_one(folder, sweep, worker):

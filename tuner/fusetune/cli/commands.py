@@ -38,7 +38,7 @@ TASKS = {
     "Work as a team": {
         "serve": "Serve the dashboard and the JSON API.",
         "token": "Make, list and revoke the server's access tokens.",
-        "push": "Send a server the results that it does not have yet.",
+        "push": "Send a server new results, or a job's recording.",
         "import": "Merge other databases' results into this one.",
     },
     "Keep the database": {

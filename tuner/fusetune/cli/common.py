@@ -35,6 +35,11 @@ def say(text: object = "", *, err: bool = False, verbatim: bool = False) -> None
     print(line, file=sys.stderr if err else sys.stdout, flush=True)
 
 
+def notice(text: str) -> None:
+    """A remark beside the command's output, such as a path, which is printed as it stands."""
+    say(text, err=True, verbatim=True)
+
+
 def print_json(data: object) -> None:
     typer.echo(json.dumps(data, indent=2, allow_nan=False))
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fusetune.cli.common import DEFAULT_DB, Db, Json, print_json, print_table, say
+from fusetune.cli.common import DEFAULT_DB, Db, Json, notice, print_json, print_table, say
 from fusetune.cli.planning import ANY_FLAG, AXES_HELP, Expand, Kernels, Model, Words, plan_from
 from fusetune_core.errors import InputError
 from fusetune_core.shapes import RECORDED
@@ -54,7 +54,7 @@ def compile_(
     from rich.progress import MofNCompleteColumn, Progress
 
     from fusetune.aot.ahead import compile_requests, is_default, requests_for
-    from fusetune.store import open_store
+    from fusetune.store.creating import open_or_create
     from fusetune.sweep.outcomes import DEFAULT_TRIALS
 
     requests = (
@@ -71,7 +71,7 @@ def compile_(
     bar = Progress("compiling problems", MofNCompleteColumn(), console=console, transient=True)
     bar.disable = not console.is_terminal
     places = {job.problem: place for place, job in enumerate(plan.jobs)}
-    with open_store(db, create=True) as store, bar:
+    with open_or_create(db, notice) as store, bar:
         task = bar.add_task("", total=len(places))
         for request, compiled in compile_requests(itertools.chain([first], requests), store, jobs, _TIMEOUT):
             results.append((request, compiled, is_default(request)))

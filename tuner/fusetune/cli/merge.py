@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from fusetune.cli.common import DEFAULT_DB, Db, Json, print_json, print_table
+from fusetune.cli.common import DEFAULT_DB, Db, Json, notice, print_json, print_table
 
 
 def register(app: typer.Typer) -> None:
@@ -17,7 +17,7 @@ def register(app: typer.Typer) -> None:
         """Merge other databases' results into this one. Importing twice stores once."""
         from fusetune.store.merging import merge
 
-        merged = merge(db, sources)
+        merged = merge(db, sources, notice)
         if as_json:
             return print_json([{"source": name, **added._asdict()} for name, added in merged])
         print_table(

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fusetune.cli.common import DEFAULT_DB, Json, print_json, say
+from fusetune.cli.common import DEFAULT_DB, Json, notice, print_json, say
 from fusetune.cli.labels import Labels, parse_labels
 from fusetune.cli.outputs import check_output, warn_of_suffix
 from fusetune.cli.planning import (
@@ -177,7 +177,7 @@ def _swept(
     from fusetune.cli.sweep_view import Display
     from fusetune.measure import OutOfTime
     from fusetune.plan.origins import origins_of
-    from fusetune.store import open_store
+    from fusetune.store.creating import open_or_create
     from fusetune.sweep.outcomes import Outcome, Report
     from fusetune.sweep.sweep import Sweep
 
@@ -187,7 +187,7 @@ def _swept(
                 workers = measuring.enter_context(opener(display, settings.deadline))
             except OutOfTime:
                 workers = []
-            store = storing.enter_context(open_store(db, create=True, wal=wal))
+            store = storing.enter_context(open_or_create(db, notice, wal=wal))
             store.recordings.origins.add(origins_of(jobs, whoami()))
             if server:
                 from fusetune.remote import Sender

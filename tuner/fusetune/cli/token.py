@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from fusetune.cli.common import DEFAULT_DB, Db, Json, print_json, print_table, say
+from fusetune.cli.common import DEFAULT_DB, Db, Json, notice, print_json, print_table, say
 
 Name = Annotated[str, typer.Argument(help="Whose it is. Pins, bans and releases are recorded under this name.")]
 
@@ -25,7 +25,7 @@ def register(app: typer.Typer) -> None:
         from fusetune.store.creating import open_or_create
 
         role = tokens.check(name, role)
-        with open_or_create(db, lambda note: say(note, err=True, verbatim=True)) as store:
+        with open_or_create(db, notice) as store:
             say(tokens.create(store, name, role))
         say(f"This is {name}'s token, with the role {role}. Only its hash is stored, so copy it now.", err=True)
 

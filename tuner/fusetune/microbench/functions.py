@@ -104,7 +104,7 @@ class FunctionBenchmark:
             packed[compiled] = replace(packed[name], compiled=True)
         table = loaded.table.dumps() if (loaded := tables.loaded()) else None
         state = table, torch.get_float32_matmul_precision(), torch.is_grad_enabled(), self._shipper.sources
-        return Functions(packed, self.options["cache"] == "warm", *state)
+        return Functions(packed, self.options["cache"] == "warm", *state, loaded.entries_from if loaded else None)
 
     @cached_property
     def _hashes(self) -> dict[str, str]:

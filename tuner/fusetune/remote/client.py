@@ -5,12 +5,15 @@ import itertools
 import json
 import os
 import re
+import time
 from collections.abc import Iterator
+from email.utils import parsedate_to_datetime
 from typing import Any, NamedTuple, Self
 
 import httpx
 
 from fusetune.plan.jobs import Tuned
+from fusetune.stats.chronology import SKEW_SECONDS
 from fusetune.store import MAX_PAGE, Added, Batch, short_id, wire
 from fusetune.store.pushed import Pushed, Receipt, dump_pushed
 from fusetune_core import shapes
@@ -53,6 +56,7 @@ class Client:
             raise InputError("FUSETUNE_TOKEN holds characters that no token has")
         headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {token}"} if token else {})
         self._http = httpx.Client(base_url=f"{self.url}/api/v1", headers=headers, timeout=TIMEOUT)
+        self.clock_error = 0.0  # seconds by which this machine's clock is ahead of the server's, if they disagree
 
     def __enter__(self) -> Self:
         return self
@@ -115,6 +119,7 @@ class Client:
     def _ask(self, method: str, path: str, limit: int = MAX_ANSWER_BYTES, **request: Any) -> _Answer:
         try:
             with self._http.stream(method, path, **request) as response:
+                self._compare_clocks(response)
                 body = bytearray()
                 for chunk in response.iter_bytes():
                     if len(body) + len(chunk) > limit:
@@ -123,6 +128,11 @@ class Client:
         except httpx.RequestError as error:
             raise Unreachable(f"cannot reach {self.url}: {str(error) or type(error).__name__}") from None
         return _Answer(response, bytes(body))
+
+    def _compare_clocks(self, response: httpx.Response) -> None:
+        with contextlib.suppress(*_MALFORMED):
+            ahead = time.time() - parsedate_to_datetime(response.headers["date"]).timestamp()
+            self.clock_error = ahead if abs(ahead) > SKEW_SECONDS else 0.0
 
     def _refusal(self, answer: _Answer, *, of_recordings: bool = False) -> FusetuneError:
         status = answer.response.status_code

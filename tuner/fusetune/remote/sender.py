@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import Self
 
 from fusetune.remote.client import Client, TooLarge, Unreachable
+from fusetune.stats.chronology import span
 from fusetune.store import Added, Store, StoreError
 from fusetune.store.wire import for_first_release
 from fusetune_core.errors import FusetuneError, InputError
@@ -38,7 +39,19 @@ def push(store: Store, client: Client) -> Iterator[Added]:
             old_server = True
             continue
         store.outbox.mark_sent(client.url, outgoing.cursor)
+        _adopt_clock(store, client)
         yield added
+
+
+def _adopt_clock(store: Store, client: Client) -> None:
+    """From now on the store dates rounds by the server's clock, so that they take their place among other nodes'."""
+    if (error := client.clock_error) and not store.clock_error:
+        print(
+            f"warning: clock skew: this machine's clock is {span(error)} {'ahead of' if error > 0 else 'behind'} "
+            f"that of {client.url}. Rounds that it dated may lose to older ones from other nodes",
+            file=sys.stderr,
+        )
+    store.clock_error = error
 
 
 class Sender:

@@ -5,14 +5,13 @@ The flags follow from the stored runs and trials alone, so the order in which th
 
 import json
 import math
-import statistics
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, delete, insert, select
 
-from fusetune.store import queries
+from fusetune.store import codec, queries
 from fusetune.store.database import chunks, rows_in
 from fusetune.store.schema import ceilings, implausible, runs, studies, trials
 
@@ -20,7 +19,9 @@ from fusetune.store.schema import ceilings, implausible, runs, studies, trials
 BEYOND = 50
 # A kernel that states no FLOPs gives the size of its tensors as its bytes, and may touch only a part of them.
 BEYOND_TENSOR_SIZES = 10_000
-_LEAST_PEAK = 1e8  # a second. No device is this slow, so the measurement failed
+# A busy machine can measure a peak thousands of times too low, so a core or an SM is credited with at least this.
+_LEAST_BYTES, _LEAST_FLOPS = 2e9, 2e10
+_MOST_BYTES, _MOST_FLOPS = 1e14, 1e18  # far above any device: such a peak comes from a broken timer
 
 
 class Ceiling(NamedTuple):
@@ -60,14 +61,18 @@ def _stored(connection: Connection, devices: Collection[str]) -> dict[str, Ceili
 def _measured(connection: Connection, device: str) -> Ceiling:
     query = select(runs.c.peak_bytes_per_s, runs.c.peak_flops).where(runs.c.device == device)
     found = connection.execute(query.where(queries.live(connection, runs.c.id))).all()
-    products = (max(json.loads(flops).values(), default=None) for _, flops in found)
-    return Ceiling(_typical(copy for copy, _ in found), _typical(products))
+    products = (peak for _, flops in found for peak in json.loads(flops).values())
+    units = max(codec.device_of(device).units, 1)
+    return Ceiling(
+        _best((copy for copy, _ in found), _LEAST_BYTES * units, _MOST_BYTES),
+        _best(products, _LEAST_FLOPS * units, _MOST_FLOPS),
+    )
 
 
-def _typical(peaks: Iterable[float | None]) -> float | None:
-    """The median, so that one run cannot raise it, rounded up to a power of two, so that it seldom changes."""
-    usable = [peak for peak in peaks if peak and peak >= _LEAST_PEAK]
-    return 2.0 ** math.ceil(math.log2(statistics.median_low(usable))) if usable else None
+def _best(peaks: Iterable[float | None], least: float, most: float) -> float | None:
+    """Rounded up to a power of two, so that it seldom changes."""
+    usable = [peak for peak in peaks if peak and peak <= most]
+    return 2.0 ** math.ceil(math.log2(max(least, *usable))) if usable else None
 
 
 def _flag_again(connection: Connection, device: str, ceiling: Ceiling) -> set[str]:

@@ -1,15 +1,18 @@
 """Copying the results of several databases into one."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+from fusetune.store.creating import open_or_create
 from fusetune.store.store import open_store
 from fusetune.store.types import Added
 from fusetune.store.wire import dump_batch, load_batch
 from fusetune_core.errors import InputError
 
 
-def merge(target: str, sources: Sequence[str]) -> list[tuple[str, Added]]:
+def merge(
+    target: str, sources: Sequence[str], tell: Callable[[str], object] = lambda _: None
+) -> list[tuple[str, Added]]:
     """What each source added, by its name. Retractions come along. Pins, bans, releases and tokens do not.
 
     Every source is opened before the target is touched. Its records then pass the same checks as those that a node
@@ -18,7 +21,7 @@ def merge(target: str, sources: Sequence[str]) -> list[tuple[str, Added]]:
     for source in sources:
         open_store(source).close()
     merged = []
-    with open_store(target, create=True) as into:
+    with open_or_create(target, tell) as into:
         for source in sources:
             with open_store(source) as other:
                 total = Added()

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fusetune.cli.common import DEFAULT_DB, Db, Json, say
+from fusetune.cli.common import DEFAULT_DB, Db, Json, notice, say
 from fusetune.cli.outputs import check_output
 from fusetune.cli.planning import ANY_FLAG, Kernels, plan_from
 from fusetune.cli.run import Force
 from fusetune.plan.parsing import parse_words
 from fusetune_core.errors import FusetuneError, InputError
 from fusetune_core.files import write_atomically
-from fusetune_core.table import Table
+from fusetune_core.sources import split_sources
 
 if TYPE_CHECKING:
     from fusetune.cli.bench.session import CommandSession
@@ -69,7 +69,8 @@ def bench(
     target, flags = parse_words(words or ())
     if target is None and not kernels:
         raise InputError("name a file that calls fusetune.bench, or a kernel with --kernel")
-    path = None if output is None else check_output(output, db, [(target or "").partition(":")[0], configs or ""])
+    inputs = [(target or "").partition(":")[0], *split_sources(configs or "")]
+    path = None if output is None else check_output(output, db, inputs)
     form = Format.json if as_json else form or _BY_SUFFIX.get(os.path.splitext(path or "")[1].lower(), Format.table)
     if server:
         from fusetune.remote import Client
@@ -110,14 +111,16 @@ def _kernels(
 ) -> None:
     from fusetune.microbench.kernels import KernelBenchmark
     from fusetune.select import build_table
-    from fusetune.store import open_store
+    from fusetune.store.creating import open_or_create
+    from fusetune_core.layers import Layers
+    from fusetune_kernels.runtime.reading import read_layers
 
     jobs = plan_from(context, words, kernels, None).jobs
     session.compare_with(against, None)
     if configs:
-        table = Table.read(configs)
+        table = Layers(read_layers(split_sources(configs))).table
     else:
-        with open_store(session.db, create=True) as store:
+        with open_or_create(session.db, notice) as store:
             table = build_table(store)
     for key in dict.fromkeys((job.reference, job.problem.pass_) for job in jobs):
         own = [job for job in jobs if (job.reference, job.problem.pass_) == key]

@@ -7,11 +7,13 @@ from pathlib import Path
 from types import FrameType
 
 from fusetune.cli.bench.view import Bar, Report
+from fusetune.cli.common import notice
 from fusetune.microbench import git, script
 from fusetune.microbench.result import Result
 from fusetune.microbench.session import Benchmark, Location, Session
 from fusetune.select.benchmarks import changes, standing
 from fusetune.store import open_store
+from fusetune.store.creating import open_or_create
 from fusetune_core.errors import InputError
 from fusetune_core.records import Comparison, Run
 
@@ -74,6 +76,7 @@ class CommandSession(Session):
         if not (self._is_wanted(benchmark.name) and self._flags.keys() <= axes.keys()):
             return Result(benchmark.name, [], None, [], [])
         benchmark.replace_axes({axes[name]: texts for name, texts in self._flags.items()})
+        open_or_create(self.db, notice).close()
         self._report = Report(self._against)
         with Bar(benchmark.name) as self._bar:
             result = super().run(benchmark, device=self._device or device, timeout=self._timeout or timeout, db=self.db)

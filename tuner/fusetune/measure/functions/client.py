@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from fusetune.measure.worker.client import Worker
 from fusetune.measure.worker.messages import MeasureRequest
 from fusetune_core.records import Run, Trial
-from fusetune_core.types import Config, Problem
+from fusetune_core.types import Config, Device, Problem
 
 YARDSTICK = Config.of("yardstick", {"hidden": True})  # no candidate has parameters
 INSIDE = "FUSETUNE_IN_BENCHMARK"  # set in the worker's environment
@@ -32,6 +32,7 @@ class Functions:
     matmul_precision: str = "highest"
     grad_enabled: bool = True
     sources: Mapping[str, list[str]] = field(default_factory=dict)  # of code that is in no file, for Triton to read
+    entries_from: Device | None = None
 
 
 @dataclass(frozen=True)
