@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from fusetune.select import build_table
+from fusetune.select import build_table, summarize
 from fusetune.stats.chronology import Stamp, following, order
 from fusetune.store import Batch, Findings, Progress, open_store, wire
 from fusetune.store.merging import merge
@@ -37,6 +37,7 @@ def test_a_round_from_the_future_yields_whichever_arrives_first(store, other, ah
     wrong, right = won_by(A, ahead), won_by(B)
     store.ingest(wrong)
     assert winner(store) == A and store.run(wrong.runs[0].id).misdated
+    assert summarize(store.catalog().rows)[0].updated <= time.time()
     store.ingest(right)
     for batch in (right, wrong):
         other.ingest(batch)

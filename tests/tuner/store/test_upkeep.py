@@ -8,6 +8,7 @@ from sqlalchemy import select
 from fusetune.remote import tokens
 from fusetune.select import build_table
 from fusetune.store import Batch, Filter, Findings, StoreError, backup, open_store, schema
+from fusetune.store.flags import flagged
 from fusetune.store.merging import merge
 from fusetune.store.pruning import prune
 from fusetune_core.errors import InputError
@@ -79,7 +80,8 @@ def test_a_pruned_round_that_comes_to_decide_says_so_and_exports_no_figure(other
     for each in later:
         other.retractions.retract(each.id, **WHO)
     [entry] = build_table(other).entries
-    assert (entry.config, entry.time_us) == (history.TORCH, None) and "pruned" in other.catalog().rows[0].noise
+    assert (entry.config, entry.time_us) == (history.TORCH, None)
+    assert list(flagged(other).of(other.catalog().rows[0])) == ["pruned"]
 
 
 def test_what_is_unsent_retracted_or_still_being_searched_stays_whole(other):

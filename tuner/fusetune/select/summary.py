@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from fusetune.stats.chronology import SKEW_SECONDS
 from fusetune_core.errors import unknown
 from fusetune_core.types import Device, Environment
 
@@ -71,6 +73,7 @@ def summarize(rows: Iterable[StudyRow]) -> list[Summary]:
 def _summary(rows: list[StudyRow]) -> Summary:
     first, decisions = rows[0], [row.decision for row in rows if row.decision]
     quiet = [each for each in decisions if not each.noise]
+    horizon = time.time() + SKEW_SECONDS  # a later date comes from a wrong clock
     statuses: Counter[str] = Counter()
     failing, alike = 0, {id(row.statuses): row for row in rows}  # rows with equal counts share one mapping
     for key, studies in Counter([id(row.statuses) for row in rows]).items():
@@ -91,7 +94,7 @@ def _summary(rows: list[StudyRow]) -> Summary:
         statuses=dict(statuses),
         over_default=geometric_mean([each.over_default.value for each in quiet if each.over_default]),
         over_torch=geometric_mean([each.over_torch.value for each in quiet if each.over_torch]),
-        updated=max(row.updated for row in rows),
+        updated=max((row.updated for row in rows if row.updated <= horizon), default=0.0),
     )
 
 
