@@ -93,7 +93,8 @@ def test_a_single_row_or_column_through_descriptors(under, shape):
 
 @triton_only
 def test_symmetric_factors_stay_exactly_symmetric(under):
-    grad = torch.randn(100, 72, device=under.device).bfloat16()
+    """The blend rounds. The products do not, since the interpreter's BLAS may sum each element in another order."""
+    grad = integers(100, 72, device=under.device, dtype=torch.bfloat16)
     args = grad.new_ones(100, 100).float(), grad.new_ones(72, 72).float(), grad, 0.05
     KERNEL.implementation("triton").prepare(KERNEL.problem_for(*args), SMALL | EVERYTHING, *args)(*args)
     assert all(torch.equal(factor, factor.T) for factor in args[:2])
