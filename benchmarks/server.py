@@ -24,7 +24,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 from fusetune import select
 from fusetune.remote import Client, push
-from fusetune.store import Batch, Filter, open_store
+from fusetune.store import Batch, Filter, RunRow, open_store
 from support import history, pushing
 from support.postgres import Postgres
 from support.server import Server, make_token
@@ -154,19 +154,20 @@ def writes(server: Server, token: str, requests: int) -> Figures:
 
 
 def retraction(server: Server, token: str) -> Figures:
-    """Of the largest run, and then of a later one that measured a tenth of its problems again."""
+    """Of the largest run, which is its problems' only one, and of a later run that measured them all again."""
     with open_store(server.db, write=True) as store, server.client(token) as api:
-        largest = max(store.runs(device="GPU").items, key=lambda row: row.trials)
-        history.fill(store, largest.progress.planned // 10, TRIALS_A_STUDY, started=history.EPOCH + 10**6, seed=99)
-        again = next(row for row in store.runs().items if row.run.host == "node-99")
-        figures = {}
-        for name, row in {"the largest run": largest, "a run that had replaced another": again}.items():
+
+        def timed(row: RunRow) -> str:
             path = f"/runs/{row.run.id}/retraction"
             times = milliseconds(api, "POST", path, json={"reason": "benchmark"}), milliseconds(api, "DELETE", path)
-            seconds = " / ".join(f"{each / 1000:.2f}" for each in times)
-            figures[f"retracting {name} / undoing that, s (target 5)"] = f"{seconds} ({row.trials:,} trials)"
-        store.retractions.retract(again.run.id, who="benchmark", reason="it would change the next size's figures")
-    return figures
+            return " / ".join(f"{each / 1000:.2f}" for each in times) + f" ({row.progress.planned:,} problems)"
+
+        largest = max(store.runs(device="GPU").items, key=lambda row: row.trials)
+        figures = {"retracting the largest run / undoing that, s (target 5)": timed(largest)}
+        count = len(store.catalog().find(Filter("rope", "GPU")))
+        history.fill(store, count, 10, started=history.EPOCH + count, per_batch=100)
+        again = store.runs().items[0]
+        return figures | {"the same for a run that had replaced others, s (target 5)": timed(again)}
 
 
 def export_seconds(db: str, folder: str) -> float:
@@ -225,8 +226,7 @@ def measure(db: str, token: str, folder: str, requests: int, node_trials: int) -
     with Server(db) as server:
         figures = reads(server, token, requests) | writes(server, token, requests)
         figures["`tune export`, the whole process, s (target 2)"] = f"{export_seconds(db, folder):.2f}"
-        figures |= retraction(server, token)
-        sending = nodes(server, token, node_trials) if node_trials else {}
+        sending = nodes(server, token, node_trials) | retraction(server, token) if node_trials else {}
         return figures | {"server's peak memory, MB (target 500)": f"{peak_megabytes(server):.0f}"} | sending
 
 

@@ -10,6 +10,7 @@ from sqlalchemy import Connection, bindparam, func, select, update
 
 from fusetune.store import queries
 from fusetune.store.database import chunks, rows_in
+from fusetune.store.decisions import forget
 from fusetune.store.outbox import sent_to_all
 from fusetune.store.schema import trials
 from fusetune.store.store import Store
@@ -52,6 +53,7 @@ def prune(store: Store, *, dry_run: bool = False) -> Pruned:
             if ready and not dry_run:
                 changes = [_pruned(trial) for _, trial in ready]
                 connection.execute(update(trials).where(trials.c.seq == bindparam("key")), changes)
+                forget(connection, sorted({trial.round_id for _, trial in ready} - {None}))
     if total.trials and not dry_run:
         database.compact()
     return total

@@ -7,15 +7,14 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, func, insert, select, update
 
-from fusetune.store import ceilings, codec, queries, runs
-from fusetune.store.database import Database, insert_missing, is_current, rows_in
+from fusetune.store import ceilings, queries, runs
+from fusetune.store.database import Database, insert_missing, is_current
 from fusetune.store.decisions import redecide
 from fusetune.store.rules import MAX_NAME, MAX_REASON
-from fusetune.store.schema import comparisons, deliveries, retractions, studies, trials
+from fusetune.store.schema import comparisons, deliveries, retractions, trials
 from fusetune.store.summaries import studies_of_runs, summarise
 from fusetune.store.types import Retraction, RunRow, check_text
 from fusetune_core.records import new_id
-from fusetune_core.types import Config
 
 
 class Effect(NamedTuple):
@@ -81,16 +80,9 @@ class Retractions:
 
 def _apply(connection: Connection, run_ids: Collection[str]) -> tuple[int, int]:
     revision, own = queries.take_numbers(connection, 1)[0], studies_of_runs(connection, run_ids)
-    affected = own | ceilings.revise(connection, {row.run.device.key for row in runs.with_ids(connection, run_ids)})
-    before = _winners(connection, affected)
     summarise(connection, own, revision)
-    redecide(connection, affected, queries.active_rules(connection), revision)
-    return len(affected), sum(winner != before[id_] for id_, winner in _winners(connection, affected).items())
-
-
-def _winners(connection: Connection, ids: Collection[str]) -> dict[str, Config | None]:
-    found = rows_in(connection, select(studies.c.id, studies.c.decision), studies.c.id, ids)
-    return {id_: codec.winner_of(decision) for id_, decision in found}
+    affected = own | ceilings.revise(connection, {row.run.device.key for row in runs.with_ids(connection, run_ids)})
+    return len(affected), len(redecide(connection, affected, queries.active_rules(connection), revision))
 
 
 def _send_again(connection: Connection, run_ids: Collection[str]) -> None:

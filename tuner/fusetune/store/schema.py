@@ -172,6 +172,15 @@ trials = Table(
     Index("ix_trials_study_id", "study_id", "round_id"),
 )
 
+# The decision that a quiet round last gave. `inputs` is the hash of all else that went into it.
+verdicts = Table(
+    "verdicts",
+    metadata,
+    Column("round_id", _Text, primary_key=True),
+    _required("inputs", _Text),
+    Column("decision", _Text),
+)
+
 # The trials that beat their device's ceilings.
 implausible = Table(
     "implausible",

@@ -41,8 +41,9 @@ def sighting_date(connection: Connection, study: Study, started: float) -> float
 def studies_of_runs(connection: Connection, run_ids: Iterable[str]) -> set[str]:
     c, found = sightings.c, set[str]()
     for id_, started in rows_in(connection, select(runs.c.id, runs.c.started), runs.c.id, run_ids):
+        dated = connection.execute(select(c.study_id, c.run_id).where(c.seen.in_([started, discounted(started)]))).all()
         found.update(connection.scalars(select(c.study_id).where(c.run_id == id_)))
-        found.update(connection.scalars(select(c.study_id).where(c.seen.in_([started, discounted(started)]))))
+        found |= {study for study, _ in dated} - {study for study, run in dated if run}
     return found
 
 
@@ -54,11 +55,12 @@ def summarise(connection: Connection, ids: Collection[str], revision: int) -> No
     for chunk in chunks(sorted(ids)):
         statuses: dict[str, Counter[str]] = defaultdict(Counter)
         updated: dict[str, float] = defaultdict(float)
-        for id_, status, count, last in rows_in(connection, counted.group_by(c.study_id, c.status), c.study_id, chunk):
-            statuses[id_][status], updated[id_] = count, max(updated[id_], last)
         worths = defaultdict(list)
         for id_, run_id, seen in rows_in(connection, select(sightings), sightings.c.study_id, chunk):
             worths[id_].append(dates.worth(run_id, seen))
+        kept = [id_ for id_, own in worths.items() if max(own) != WITHDRAWN]  # a trial is a sighting too
+        for id_, status, count, last in rows_in(connection, counted.group_by(c.study_id, c.status), c.study_id, kept):
+            statuses[id_][status], updated[id_] = count, max(updated[id_], last)
         changes = [
             {"key": id_, "statuses": canonical(statuses[id_]), "updated": updated[id_], "revision": revision}
             | {"seen": max(worths[id_], default=0.0)}

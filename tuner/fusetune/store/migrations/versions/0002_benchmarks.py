@@ -71,6 +71,12 @@ def upgrade() -> None:
     )
     op.create_index("ix_sightings_run_id", "sightings", ["run_id"])
     op.create_table(
+        "verdicts",
+        sa.Column("round_id", sa.Text, primary_key=True),
+        sa.Column("inputs", sa.Text, nullable=False),
+        sa.Column("decision", sa.Text),
+    )
+    op.create_table(
         "implausible",
         sa.Column("trial_id", sa.Text, primary_key=True),
         sa.Column("study_id", sa.Text, sa.ForeignKey("studies.id"), nullable=False, index=True),
