@@ -51,7 +51,7 @@ def test_pruning_drops_samples_and_changes_no_answer(store, database_url, months
 
     assert samples(whole) - samples(contents(store)) == planned.samples > samples(whole) / 2
     assert planned.stale > 0 and planned.superseded > 0
-    assert contents(store) | {"trials": None} == whole | {"trials": None}
+    assert {name for name, rows in contents(store).items() if rows != whole[name]} == {"trials", "verdicts"}
     merge(other.name, [database_url])  # which decides everything again from what is left
     assert answers(store) == answers(other) == before
 

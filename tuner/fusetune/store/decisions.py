@@ -15,6 +15,8 @@ from fusetune.store.types import Rule, digest
 from fusetune_core.records import IMPLAUSIBLE, NOISY, Trial
 from fusetune_core.types import Config
 
+_Decided = tuple[str | None, str | None]  # the text of a decision, and its round
+
 
 class _Case(NamedTuple):
     """All that decides a study. `heads` are the newest round and the newest quiet one, the older first."""
@@ -77,14 +79,12 @@ def _cases(connection: Connection, rows: Sequence[Any], rules: Sequence[Rule], f
     return cases
 
 
-def _decide(
-    connection: Connection, cases: Mapping[str, _Case], flags: codec.Flags
-) -> dict[str, tuple[str | None, str | None]]:
-    """By study, its decision's text and round. Each round's is kept, so that a retraction need not judge it again."""
+def _decide(connection: Connection, cases: Mapping[str, _Case], flags: codec.Flags) -> dict[str, _Decided]:
+    """By study. Each round's decision is kept, so that a retraction need not judge it again."""
     keys = {id_: key for id_, case in cases.items() if (key := case.memo_key())}
     stored = rows_in(connection, select(verdicts), verdicts.c.round_id, {round_id for round_id, _ in keys.values()})
     known = {(round_id, inputs): text for round_id, inputs, text in stored}
-    decided = {id_: (known[key], key[0]) for id_, key in keys.items() if key in known}
+    decided: dict[str, _Decided] = {id_: (known[key], key[0]) for id_, key in keys.items() if key in known}
     heads = [head for id_, case in cases.items() if id_ not in decided for head in case.heads]
     rounds, new = {each.id: each for each in queries.rounds_of(connection, heads, flags)}, []
     for id_ in cases.keys() - decided.keys():

@@ -173,6 +173,7 @@ trials = Table(
 )
 
 # The decision that a quiet round last gave. `inputs` is the hash of all else that went into it.
+# A release that changes how rounds are judged must empty this table.
 verdicts = Table(
     "verdicts",
     metadata,
