@@ -147,6 +147,8 @@ def writes(server: Server, token: str, requests: int) -> Figures:
                     review = api.get("/review").json()
                     seen = {name: review[name] for name in ("reviewed_against", "sha256")}
                     timed("POST /api/v1/releases", "/releases", seen)
+                    for page in ("/releases/latest", "/uncovered"):
+                        timed(f"GET {page}, the first after a release", server.url + page)
                     newest = {"reviewed_against": seen["reviewed_against"] + 1}
                     timed("POST /api/v1/releases/1/rollback", "/releases/1/rollback", newest)
                 timed("DELETE /api/v1/rules/{rule}", f"/rules/{api.get('/rules').json()['items'][0]['id']}")

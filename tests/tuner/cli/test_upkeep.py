@@ -28,7 +28,7 @@ def test_runs_are_listed_with_their_users_labels_and_states(tune):
 def test_a_run_is_retracted_by_the_start_of_its_id_and_that_is_undone(tune):
     id_ = json.loads(tune("runs", "--json"))[0]["id"][:8]
     assert "2 problems decided again, 2 winners changed" in tune("runs", "--retract", id_, "--reason", "a bad fan")
-    assert f"{whoami()} retracted {id_}" in tune("runs") and "a bad fan" in tune("runs")
+    assert f"retracted by {whoami()}" in tune("runs") and "a bad fan" in tune("runs")
     assert "already retracted" in tune("runs", "--retract", id_, "--reason", "twice")
     assert "counts again: 2 problems" in tune("runs", "--undo", id_)
     assert "is not retracted" in tune("runs", "--undo", id_)

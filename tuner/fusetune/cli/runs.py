@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fusetune.cli.common import DEFAULT_DB, Db, Json, print_json, print_table, say
+from fusetune.cli.common import DEFAULT_DB, Db, Json, print_json, say
 from fusetune.cli.labels import parse_labels
 from fusetune.cli.results import DeviceName, first_line
 from fusetune.users import whoami
@@ -16,7 +16,7 @@ from fusetune_dashboards.units import count, moment
 if TYPE_CHECKING:
     from fusetune.store import RunRow, Store
 
-SHOWN = 50
+SHOWN = 20
 _ID_LENGTH = 8
 
 
@@ -93,25 +93,19 @@ def _change(store: "Store", run: str, reason: str, as_json: bool) -> None:
 
 
 def _list(rows: Sequence["RunRow"], total: int) -> None:
-    print_table(
-        ["id", "started", "state", "user", "host", "device", ">problems", ">trials", "labels", "command"],
-        (
-            [
-                row.run.id[:_ID_LENGTH],
-                moment(row.run.started) + " (clock ahead)" * row.misdated,
-                row.status + ", retracted" * bool(row.retraction),
-                row.run.user or "–",
-                row.run.host,
-                row.run.device,
-                f"{row.progress.done:,} of {row.progress.planned:,}" if row.progress.planned else "–",
-                f"{row.trials:,}",
-                " ".join(f"{key}={value}" for key, value in row.run.labels.items()),
-                first_line(row.run.command, 60),
-            ]
-            for row in rows
-        ),
-    )
-    for each in filter(None, (row.retraction for row in rows)):
-        say(f"{each.who} retracted {each.run_id[:_ID_LENGTH]} on {moment(each.created)}: {each.reason}", verbatim=True)
+    """A few lines for each run, since no terminal is wide enough for a table of them."""
+    for row in rows:
+        run, (_, planned, done, _) = row.run, row.progress
+        size = f"{done:,} of {count(planned, 'problem')}, " * bool(planned) + count(row.trials, "trial")
+        started = moment(run.started) + " (its clock was ahead)" * row.misdated
+        lines = [
+            f"{run.id[:_ID_LENGTH]}  {started}  {row.status}: {size}",
+            f"{run.user or 'an unknown user'} on {run.host}, {run.device}",
+            first_line(run.command, 200),
+            " ".join(f"{key}={value}" for key, value in run.labels.items()),
+        ]
+        if taken := row.retraction:
+            lines.append(f"retracted by {taken.who} on {moment(taken.created)}: {taken.reason}")
+        say("\n  ".join(" ".join(line.splitlines()) for line in lines if line) + "\n", verbatim=True)
     if total > len(rows):
         say(f"These are the newest {len(rows)} of {total:,} runs. --all lists them all.")

@@ -28,6 +28,7 @@ class Releases:
         self._database = database
         self._content = lru_cache(2)(self._read_content)
         self._table = lru_cache(4)(lambda sha256: codec.table_of(self._content(sha256)))
+        self._published: dict[str, Table] = {}  # the last two from this process, which the next page compares
 
     def latest(self) -> Release | None:
         with self._database.read() as connection:
@@ -50,7 +51,10 @@ class Releases:
 
     def table(self, release: Release | None) -> Table:
         """With no release, the empty table."""
-        return Table() if release is None else self._table(release.sha256)
+        if release is None:
+            return Table()
+        table = self._published.get(release.sha256)
+        return self._table(release.sha256) if table is None else table
 
     def publish(
         self,
@@ -72,6 +76,7 @@ class Releases:
                 raise InputError("there is nothing to publish: no problem has a winner yet")
             if connection.scalar(select(releases.c.number).where(releases.c.sha256 == table.sha256).limit(1)) is None:
                 connection.execute(insert(release_tables).values(sha256=table.sha256, body=body))
+            self._published = dict([*self._published.items()][-1:]) | {table.sha256: table}
             return _add(connection, latest, table.sha256, len(table.entries), who, note, name)
 
     def rollback(self, to: int | str, *, reviewed_against: int | None, who: str, note: str = "") -> Release:
