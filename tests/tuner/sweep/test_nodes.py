@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from fusetune_core.records import NOISY
 from support.ray_cluster import LOCAL, two_nodes
 from support.server import Server
@@ -14,6 +16,7 @@ from support.sweeps import TOY, finish, steps
 SLURM = Path(__file__).parents[3] / "examples/slurm.sh"
 
 
+@pytest.mark.full
 def test_the_slurm_example_writes_one_file_a_shard_and_sends_to_a_server(folder):
     with Server(folder.path / "central.db") as server:
         for index in "12":

@@ -45,6 +45,7 @@ def test_no_signal_loses_or_repeats_a_trial(folder):
 
 
 @pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux")
+@pytest.mark.full
 def test_a_disk_that_takes_no_more(folder):
     process, _ = stop_at_gate(folder)
     resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (1, 1))
@@ -54,6 +55,7 @@ def test_a_disk_that_takes_no_more(folder):
     assert steps(folder.stored()[0][1]) == list(range(8))
 
 
+@pytest.mark.full
 def test_two_runs_share_a_database(folder):
     both = [folder.start(*COMMAND, "--n", sizes) for sizes in ("4096,8192", "8192,16384")]
     for process in both:

@@ -200,7 +200,7 @@ def test_triton_writes_each_element_once_and_stays_in_bounds():
     assert sum(len(addresses) for addresses, _ in seen.stores) == 150**2 + 70**2
 
 
-@pytest.mark.parametrize("arch", CI_TARGETS)
+@pytest.mark.parametrize("arch", [a if a == "sm_90" else pytest.param(a, marks=pytest.mark.full) for a in CI_TARGETS])
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
 def test_the_hungriest_config_fits_in_shared_memory(arch, dtype):
     space = sample_space("kronecker", {"dtype": dtype}, DEVICES[arch], "triton", 10_000)
