@@ -15,7 +15,9 @@ RESTORE_TUNE := cp $(BIN)/fusetune $(BIN)/tune
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
 
+# The tests start hundreds of processes. Under PYTHONDONTWRITEBYTECODE each would compile our source again.
 test: $(VENV)/.installed-test
+	$(BIN)/python -m compileall -q kernels tuner server dashboards tests/support
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 test-full: $(VENV)/.installed-test

@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -13,3 +14,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # tests share the cores, so idle threads must not spin
 
 pytest_plugins = ["support.on_device"]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # otherwise every full collection walks torch and thousands of tests
