@@ -21,10 +21,10 @@ def loaded() -> Layers | None:
     return _loaded
 
 
-def install(table: Table | None, name: str = "the table") -> None:
+def install(table: Table | None, name: str = "the table", entries_from: Device | None = None) -> None:
     """Makes `table` the one that every later call uses."""
     forget_warnings()
-    switch(None if table is None else Layers([Layer(table, name)]))
+    switch(None if table is None else Layers([Layer(table, name)], entries_from))
 
 
 def switch(to: Layers | None) -> None:

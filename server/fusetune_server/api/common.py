@@ -77,7 +77,12 @@ def attachment(name: str) -> dict[str, str]:
     return {"Content-Disposition": f'attachment; filename="{name}"'}
 
 
-def csv_download(name: str, lines: Iterator[str]) -> Response:
+def download(name: str, lines: Iterator[str], media_type: str) -> Response:
     """Streams many lines at a time. The first are made here, while an error can still become the answer."""
     chunks = iter(lambda: "".join(itertools.islice(lines, 2000)), "")
-    return StreamingResponse(itertools.chain([next(chunks)], chunks), headers=attachment(name), media_type="text/csv")
+    content = itertools.chain([next(chunks, "")], chunks)
+    return StreamingResponse(content, headers=attachment(name), media_type=media_type)
+
+
+def csv_download(name: str, lines: Iterator[str]) -> Response:
+    return download(name, lines, "text/csv")

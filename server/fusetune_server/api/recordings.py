@@ -1,18 +1,16 @@
 """Recordings of jobs, and what the live release does not cover of them."""
 
 import contextlib
-import itertools
 from typing import Annotated
 
 import anyio.to_thread
 from fastapi import APIRouter, BackgroundTasks, Depends, Query, Request, Response
-from fastapi.responses import StreamingResponse
 
 from fusetune.select.uncovered import MISSES, Uncovered, recording_lines, uncovered
 from fusetune.store import Page, Store, StoreError
 from fusetune.store.pushed import load_pushed
 from fusetune_server.access import Db, Publisher, Reader, Submitter
-from fusetune_server.api.common import Json, Named, Paged, attachment
+from fusetune_server.api.common import Json, Named, Paged, download
 
 router = APIRouter(tags=["recordings"])
 
@@ -74,7 +72,4 @@ def gaps(found: Chosen, paging: Paged) -> Json:
 @router.get("/uncovered.jsonl", response_class=Response, responses=_LINES)
 def gaps_as_recording(store: Db, found: Chosen) -> Response:
     """The same list as a recording, which `tune run` takes as its spec."""
-    lines = recording_lines(store, found.gaps)
-    chunks = iter(lambda: "".join(itertools.islice(lines, 2000)), "")
-    content = itertools.chain([next(chunks, "")], chunks)  # the first is made while an error can still be the answer
-    return StreamingResponse(content, headers=attachment("uncovered.jsonl"), media_type=_JSON_LINES)
+    return download("uncovered.jsonl", recording_lines(store, found.gaps), _JSON_LINES)

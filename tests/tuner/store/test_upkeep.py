@@ -8,6 +8,7 @@ from sqlalchemy import select
 from fusetune.remote import tokens
 from fusetune.select import build_table
 from fusetune.store import Batch, Filter, Findings, StoreError, backup, open_store, schema
+from fusetune.store.database import is_current
 from fusetune.store.flags import flagged
 from fusetune.store.merging import merge
 from fusetune.store.pruning import prune
@@ -134,7 +135,7 @@ def test_a_backup_of_the_last_release_s_database_leaves_it_as_it_was(database_ur
     write_released(database_url)
     backup.back_up(database_url, str(tmp_path / "backup.db"))
     with open_store(database_url) as old, old._database.read() as connection:
-        assert not old._database.is_current(connection)
+        assert not is_current(connection)
     with open_store(database_url, write=True) as migrated, open_store(tmp_path / "backup.db") as copy:
         assert contents(copy) == contents(migrated)
 

@@ -1,11 +1,10 @@
 """`tune run --stale`, from a first sweep to a current table."""
 
-import sys
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
-from fusetune.cli import main
 from fusetune.store import open_store
 from fusetune_core.table import Table
 from support import history
@@ -14,20 +13,9 @@ from support.sweeps import TOY
 
 
 @pytest.fixture
-def here(folder, monkeypatch, capsys):
-    """Runs `tune` in this process, and returns all that it printed."""
-    monkeypatch.chdir(folder.path)
+def here(call, monkeypatch):
     monkeypatch.setenv("no_proxy", "*")
-
-    def run(*words, status=0):
-        monkeypatch.setattr(sys, "argv", ["tune", *map(str, words)])
-        with pytest.raises(SystemExit) as ended:
-            main()
-        printed = "".join(capsys.readouterr())
-        assert ended.value.code == status, printed
-        return printed
-
-    return run
+    return partial(call, "tune")
 
 
 def test_it_tunes_again_what_the_database_and_the_server_hold(folder, here):

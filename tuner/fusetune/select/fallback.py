@@ -1,12 +1,12 @@
 """What a job runs when the table gives it no config: the first implementation's default that is not banned."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from fusetune_core.lookup import Index
+from fusetune_core.lookup import Bans
 from fusetune_core.records import Study
-from fusetune_core.table import Ban, Table
+from fusetune_core.table import Ban
 from fusetune_core.types import Config
 
 
@@ -26,11 +26,10 @@ class Fallback(NamedTuple):
         return {**self._asdict(), "config": self.config.to_json() if self.config else None}
 
 
-def fallback(study: Study, bans: Iterable[Ban]) -> Fallback:
+def fallback(study: Study, bans: Collection[Ban]) -> Fallback:
     """Follows a job's dispatch, which takes the implementations in order and tries banned defaults last."""
-    table, default = Table((), bans), study.default
-    index = Index(table, study.device)
-    banned = {ban.config for ban in table.bans if index.banned(study.problem, ban.config)}
+    binding, default = Bans(bans, [study.device]), study.default
+    banned = {ban.config for ban in bans if binding.cover(study.problem, ban.config)}
     if default not in banned:
         return Fallback(default.implementation, default)
     for name, space in study.spaces.items():

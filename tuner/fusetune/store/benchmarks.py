@@ -10,7 +10,7 @@ from sqlalchemy import func, select
 
 from fusetune.store import codec, queries
 from fusetune.store.comparisons import with_runs
-from fusetune.store.database import Database, rows_in
+from fusetune.store.database import Database, is_current, rows_in
 from fusetune.store.errors import NotFound
 from fusetune.store.schema import comparisons, runs
 from fusetune.store.types import Page, check_page, short_id
@@ -61,7 +61,7 @@ class Benchmarks:
         """Every comparison at this full sha, on any device and dirty or not, oldest first."""
         query = select(comparisons).where(_c.sha == sha).order_by(_c.created, _c.seq)
         with self._database.read() as connection:
-            if not self._database.is_current(connection):
+            if not is_current(connection):
                 return []
             return with_runs(connection, connection.execute(query.where(queries.live(connection, _c.run_id))))
 
@@ -78,7 +78,7 @@ class Benchmarks:
     def _series(self, *where: Any) -> list[Series]:
         query = select(_c.series_id, func.count(), func.max(_c.created), func.min(_c.seq)).where(*where)
         with self._database.read() as connection:
-            if not self._database.is_current(connection):
+            if not is_current(connection):
                 return []
             groups = connection.execute(query.where(queries.live(connection, _c.run_id)).group_by(_c.series_id)).all()
             firsts = [first for id_, *_, first in groups if id_ not in self._names]

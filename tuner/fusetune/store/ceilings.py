@@ -44,7 +44,7 @@ def flag_trials(connection: Connection, new: Collection[Mapping[str, Any]], by_i
 def revise(connection: Connection, devices: Collection[str]) -> set[str]:
     """Takes these devices' ceilings from their runs again. Returns the studies whose flags may have changed."""
     changed: set[str] = set()
-    before = _stored(connection, devices) if devices else {}
+    before = _stored(connection, devices)
     for device in devices:
         if (ceiling := _measured(connection, device)) != before[device]:
             connection.execute(delete(ceilings).where(ceilings.c.device == device))

@@ -85,9 +85,6 @@ class Database:
             with self.write() as connection:  # a standby or a reader's role is found now, not after the first trial
                 connection.exec_driver_sql("UPDATE clock SET seq = seq WHERE false")
 
-    def is_current(self, connection: Connection) -> bool:
-        return is_current(connection)
-
     def compact(self) -> None:
         """Frees the space that changed rows have left. SQLite's file shrinks, and Postgres uses the space again."""
         with self._turn, self._transaction([]) as connection:

@@ -56,11 +56,9 @@ def redecide(connection: Connection, ids: Collection[str], rules: Sequence[Rule]
 
 def _cases(connection: Connection, rows: Sequence[Any], rules: Sequence[Rule], flags: codec.Flags) -> dict[str, _Case]:
     """By study, for those with a round or a pin."""
-    heads = defaultdict(list)
-    for head in queries.round_heads(connection, [row.id for row in rows], flags):
-        heads[head.study_id].append(head)
+    heads = queries.round_heads(connection, [row.id for row in rows], flags)
     pinned = {rule.problem.key for rule in rules if rule.kind == "pin" and rule.problem}
-    rows = [row for row in rows if row.id in heads or row.problem in pinned]
+    rows = [row for row in rows if heads[row.id] or row.problem in pinned]
     (rejected, unrepeatable), cases = _faults(connection, [row.id for row in rows]), {}
     for row in rows:
         problem, device = codec.problem_of(row.problem), codec.device_of(row.device)

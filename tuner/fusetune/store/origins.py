@@ -11,7 +11,7 @@ from typing import Any
 
 from sqlalchemy import delete, insert, select
 
-from fusetune.store.database import Database
+from fusetune.store.database import Database, is_current
 from fusetune.store.packing import pack, pack_launches, unpack_launches
 from fusetune.store.schema import recordings
 from fusetune.store.types import digest
@@ -29,7 +29,7 @@ class Origins:
         """One for each kernel and user, oldest first."""
         query = select(recordings).where(recordings.c.kind == _KIND).order_by(recordings.c.created, recordings.c.id)
         with self._database.read() as connection:
-            return [_origin(row) for row in connection.execute(query)] if self._database.is_current(connection) else []
+            return [_origin(row) for row in connection.execute(query)] if is_current(connection) else []
 
     def add(self, origins: Iterable[Origin]) -> None:
         """Each replaces what its user stored for that kernel, but for the launches of other problems."""

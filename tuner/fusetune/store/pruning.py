@@ -67,9 +67,7 @@ def _pruned(trial: Any) -> dict[str, Any]:
 def _needless(connection: Connection, rows: Sequence[StudyRow]) -> Iterator[tuple[StudyRow, Any]]:
     ids, c = [row.id for row in rows], trials.c
     flags, pins = queries.flags_of(connection, ids), [r for r in queries.active_rules(connection) if r.kind == "pin"]
-    heads, stored = defaultdict(list), defaultdict(list)
-    for head in queries.round_heads(connection, ids, flags):
-        heads[head.study_id].append(head)
+    heads, stored = queries.round_heads(connection, ids, flags), defaultdict(list)
     columns = c.seq, c.study_id, c.round_id, c.config, c.median, c.notes, func.length(c.samples).label("size")
     for trial in rows_in(connection, select(*columns).where(queries.live(connection, c.run_id)), c.study_id, ids):
         stored[trial.study_id].append(trial)

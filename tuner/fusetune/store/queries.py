@@ -68,21 +68,21 @@ def misdated_among(connection: Connection, ids: Iterable[str]) -> set[str]:
     return {row.id for row in rows_in(connection, select(c.id), c.id, ids)} if is_current(connection) else set()
 
 
-def round_heads(connection: Connection, study_ids: Collection[str], flags: codec.Flags) -> list[Any]:
-    """The rows of these studies' rounds. Each study's are oldest first."""
+def round_heads(connection: Connection, study_ids: Collection[str], flags: codec.Flags) -> dict[str, list[Any]]:
+    """By study, the rows of its rounds, oldest first."""
     r, t = schema.rounds.c, schema.trials.c
     query = select(schema.rounds).where(live(connection, r.run_id))
-    heads: dict[str, dict[str, Any]] = defaultdict(dict)
+    heads: dict[str, dict[str, Any]] = {id_: {} for id_ in study_ids}
     for head in rows_in(connection, query, r.study_id, study_ids):
         heads[head.study_id][head.id] = head
     linked = select(t.round_id, t.notes).where(t.round_id.is_not(None), t.notes.contains(f'"{FOLLOWS}":'))
     several = [study for study, own in heads.items() if len(own) > 1]
     follows = {id_: followed(json.loads(notes)) for id_, notes in rows_in(connection, linked, t.study_id, several)}
-    return [
-        own[id_]
-        for own in heads.values()
-        for id_ in order(Stamp(h.id, h.created, follows.get(h.id, ()), h.id in flags.misdated) for h in own.values())
-    ]
+
+    def stamp(head: Any) -> Stamp:
+        return Stamp(head.id, head.created, follows.get(head.id, ()), head.id in flags.misdated)
+
+    return {study: [own[id_] for id_ in order(map(stamp, own.values()))] for study, own in heads.items()}
 
 
 def rounds_of(connection: Connection, rows: Iterable[Row[Any]], flags: codec.Flags) -> list[Round]:

@@ -11,7 +11,7 @@ from typing import Any
 from sqlalchemy import Connection, delete, insert, select
 
 from fusetune.store import codec, queries
-from fusetune.store.database import Database
+from fusetune.store.database import Database, is_current
 from fusetune.store.errors import NotFound
 from fusetune.store.origins import Origins
 from fusetune.store.packing import pack, pack_launches, unpack, unpack_launches
@@ -89,7 +89,7 @@ class Recordings:
     def demand(self) -> Demand:
         """The same object for as long as no recording is added or removed."""
         with self._refreshing, self._database.read() as connection:
-            if self._database.is_current(connection):
+            if is_current(connection):
                 query = select(recordings.c.seq).where(_OURS).order_by(recordings.c.seq.desc())
                 if (seqs := list(connection.scalars(query))) != self._seqs:
                     listed = _listed(connection)

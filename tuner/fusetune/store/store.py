@@ -150,8 +150,8 @@ class Store:
     def rounds(self, study: Study | str) -> list[Round]:
         """Oldest first. The last quiet one decides, or the last of all if none is quiet."""
         with self._database.read() as connection:
-            flags = queries.flags_of(connection, ids := [study_id(study)])
-            return queries.rounds_of(connection, queries.round_heads(connection, ids, flags), flags)
+            flags = queries.flags_of(connection, [id_ := study_id(study)])
+            return queries.rounds_of(connection, queries.round_heads(connection, [id_], flags)[id_], flags)
 
     def trial_rows(self, study_ids: Sequence[str]) -> Iterator[TrialRow]:
         """Every trial of these studies, in rounds or not: study by study, oldest first, and read a few at a time."""

@@ -16,7 +16,6 @@ from fusetune.measure.functions.workload import FunctionWorkload
 from fusetune.measure.worker.messages import MeasureRequest
 from fusetune.measure.worker.runner import Runner, _Candidate
 from fusetune.stats import stopping
-from fusetune_core.layers import Layer, Layers
 from fusetune_core.records import PEAK_BYTES, UNCHECKED, Trial
 from fusetune_core.table import Table
 from fusetune_core.types import Config
@@ -84,8 +83,8 @@ class FunctionRunner(Runner):
 def _adopt_callers_state(functions: Functions) -> None:
     os.environ[INSIDE] = "1"
     linecache.cache.update({name: (0, None, lines, name) for name, lines in functions.sources.items()})
-    layers = [] if functions.table is None else [Layer(Table.loads(functions.table), "the table")]
-    tables.switch(Layers(layers, functions.entries_from) if layers else None)
+    table = None if functions.table is None else Table.loads(functions.table)
+    tables.install(table, entries_from=functions.entries_from)
     torch.set_float32_matmul_precision(functions.matmul_precision)
     torch.set_grad_enabled(functions.grad_enabled)
     if dynamo_loaded():  # after a few shapes it would give up, and run eagerly
